@@ -68,11 +68,10 @@ class _WatchingLoader:
                 _register()
 
     def _run_mxnet_module(self, module: ModuleType) -> None:
-        from kvstore_hvd.hook import repairs
+        from kvstore_hvd.hook import releases, repairs
 
-        repairs.before_running(module)
         try:
-            self._loader.exec_module(module)
+            repairs.run_repaired(module, self._loader)
         except OSError as error:
             library = str(error).partition(".so")[0]
             if library not in _SYSTEM_LIBRARIES:
@@ -80,7 +79,9 @@ class _WatchingLoader:
             raise OSError(
                 f"MXNet needs the system library {library}: run {_SYSTEM_LIBRARIES[library]}. ({error})"
             ) from error
-        repairs.after_running(module)
+        # libinfo runs first, before an old MXNet can fail in a way that says less.
+        if module.__name__ == "mxnet.libinfo":
+            releases.refuse_old_mxnet(module)
         if module.__name__ == "mxnet":
             _progress.must_register = True
 
@@ -95,8 +96,9 @@ def watch(spec: ModuleSpec | None) -> ModuleSpec | None:
 
 def adopt_loaded_mxnet() -> None:
     """Repair and register with an MXNet that was imported before the hook."""
-    from kvstore_hvd.hook import repairs
+    from kvstore_hvd.hook import releases, repairs
 
+    releases.refuse_old_mxnet(sys.modules["mxnet"])
     modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "mxnet"]
     repairs.catch_up([module for module in modules if module is not None])
     _register()

@@ -1,48 +1,37 @@
 """Lets MXNet 1.9.1 and 2.0.0b1 run on the NumPy and Python releases that came after them.
 
-Each repair lives in MXNet's own modules, in memory. No other code sees a difference.
+Each repair lives in MXNet's own modules, in memory.
 """
 
 from __future__ import annotations
 
-import builtins
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from types import ModuleType, SimpleNamespace
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.abc import Loader
+from types import ModuleType
 from typing import Any
 
 import numpy
 
+from kvstore_hvd.hook.import_statements import redirect
 from kvstore_hvd.hook.old_numpy import VIEW
+from kvstore_hvd.hook.releases import release
 
 _SCALAR = re.compile(r"\bnp\.(?:(?:u?int|float)\d+\(([-+.\w]+)\)|(True|False)_)")
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+def _distutils_version() -> ModuleType:
+    """MXNet uses distutils, which left Python in 3.12, only to compare NumPy's version."""
+    module = ModuleType("distutils.version")
+    vars(module).update(LooseVersion=release, StrictVersion=release)
+    return module
 
 
-# MXNet uses distutils, which left Python in 3.12, only to compare NumPy's version.
-_DISTUTILS_VERSION = SimpleNamespace(LooseVersion=_release, StrictVersion=_release)
-
-
-def _import_for_mxnet(
-    name: str,
-    globals: Mapping[str, object] | None = None,
-    locals: Mapping[str, object] | None = None,
-    fromlist: Sequence[str] = (),
-    level: int = 0,
-) -> Any:
-    if name == "distutils.version" and fromlist:
-        return _DISTUTILS_VERSION
-    module = builtins.__import__(name, globals, locals, fromlist, level)
-    return VIEW if module is numpy else module
-
-
-def before_running(module: ModuleType) -> None:
-    """Route the import statements of one MXNet module, and of no other, through us."""
-    vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_for_mxnet}
+_STAND_INS = {"numpy": "_kvstore_hvd_numpy", "distutils.version": "_kvstore_hvd_distutils_version"}
+sys.modules[_STAND_INS["numpy"]] = VIEW
+sys.modules[_STAND_INS["distutils.version"]] = _distutils_version()
 
 
 def _unwrap_scalars_in_parameters(base: ModuleType) -> None:
@@ -88,13 +77,19 @@ _NUMPY_2_REPAIRS = {
 }
 
 
-def after_running(module: ModuleType) -> None:
-    """Mend what a module defined, before other modules take references to it."""
-    if module.__name__ in _NUMPY_2_REPAIRS and _release(numpy.__version__) >= (2,):
+def run_repaired(module: ModuleType, loader: Loader) -> None:
+    """Run one of MXNet's modules, and mend what it defined before others take references to it."""
+    code = loader.get_code(module.__name__) if hasattr(loader, "get_code") else None
+    if code is None:
+        loader.exec_module(module)
+    else:
+        exec(redirect(code, _STAND_INS), vars(module))
+    catch_up([module])
+    if module.__name__ in _NUMPY_2_REPAIRS and release(numpy.__version__) >= (2,):
         _NUMPY_2_REPAIRS[module.__name__](module)
 
 
 def catch_up(modules: Sequence[ModuleType]) -> None:
-    """Repair modules that ran without us. MXNet gets that far unaided only on NumPy 1."""
+    """Give the view to modules that got the real NumPy, as those do that ran before the hook."""
     for module in modules:
         vars(module).update({name: VIEW for name, value in vars(module).items() if value is numpy})

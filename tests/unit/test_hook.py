@@ -126,6 +126,40 @@ def test_a_missing_system_library_is_named_with_its_package(site, library, packa
         site.run("import mxnet")
 
 
+def write_mxnet(site, version, rest=""):
+    site.write("mxnet/libinfo.py", f"__version__ = {version!r}")
+    site.write("mxnet/__init__.py", f"from .libinfo import __version__\nstores = []\n{rest}")
+
+
+@pytest.mark.parametrize("version", ["0.12.1", "1.5.1", "1.6.0"])
+@pytest.mark.parametrize("autoload", ["1", "0"], ids=["hook first", "mxnet first"])
+def test_an_old_mxnet_is_named_with_the_remedy(site, version, autoload):
+    write_mxnet(site, version)
+    message = rf"RuntimeError: .*needs MXNet 1\.7 or later.* is {version}\..*pip install mxnet==1\.9\.1"
+    with pytest.raises(AssertionError, match=message) as failure:
+        site.run("import mxnet, kvstore_hvd", KVSTORE_HVD_AUTOLOAD=autoload)
+    assert "Reinstall" not in str(failure.value)
+    assert site.run(STORES, KVSTORE_HVD_AUTOLOAD="0") == "[]"
+
+
+def test_an_old_mxnet_is_refused_at_every_import_and_before_it_fails_by_itself(site):
+    write_mxnet(site, "1.2.0", "from collections import Iterable_that_python_removed")
+    code = """
+        for attempt in range(2):
+            try:
+                import mxnet
+            except RuntimeError as error:
+                print("is 1.2.0" in str(error))
+    """
+    assert site.run(code).split() == ["True", "True"]
+
+
+@pytest.mark.parametrize("version", ["1.7.0", "1.10.0", "2.0.0beta1", "nightly"])
+def test_other_versions_of_mxnet_get_the_store(site, version):
+    write_mxnet(site, version)
+    assert site.run(STORES) == ONCE
+
+
 def test_a_public_name_loads_only_its_own_layer(site):
     site.write("kvstore_hvd/collectives.py", "Sum = 1")
     site.write("kvstore_hvd/mx/api.py", "import mxnet\nSyncBatchNorm = 2")

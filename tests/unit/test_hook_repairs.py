@@ -59,6 +59,51 @@ def test_a_library_that_mxnet_imports_gets_the_real_numpy(tmp_path):
     )
 
 
+def test_mxnet_sees_builtins_that_are_replaced_after_its_import():
+    code = """
+        import builtins, sys
+        from unittest import mock
+        import mxnet as mx
+
+        data = mx.sym.var("data")
+        with mock.patch("builtins.print") as replaced:
+            mx.viz.print_summary(mx.sym.relu(data, name="only_layer"))
+        assert "only_layer" in str(replaced.call_args_list)
+        # The very dictionary: with a subclass, Python looks up every global name the slow way.
+        modules = [module for name, module in sys.modules.items() if name.startswith("mxnet")]
+        print({vars(module)["__builtins__"] is vars(builtins) for module in modules})
+    """
+    assert run_python(code) == "{True}"
+
+
+MANY_NAMES = "".join(f"name{number} = {number}.5\n" for number in range(300))
+# Each leaves NumPy's removed `int` in `found`.
+IMPORTS_OF_NUMPY = {
+    "plain": "import numpy\nfound = numpy.int",
+    "renamed": "import numpy as np\nfound = np.int",
+    "from": "from numpy import int as found",
+    "in a function": "def get():\n    import numpy as np\n    return np.int\nfound = get()",
+    "in a method": "class A:\n    def get():\n        import numpy\n        return numpy.int\nfound = A.get()",
+    "beside a relative one": "import numpy as np\nfrom .numpy import own\nfound = own and np.int",
+    "after many names": f"{MANY_NAMES}import numpy as np\nfound = np.int",
+    "before many names": f"import numpy as np\n{MANY_NAMES}found = np.int",
+}
+
+
+@pytest.mark.parametrize("form", IMPORTS_OF_NUMPY)
+def test_every_form_of_import_gives_mxnet_the_old_names(tmp_path, form):
+    site = MiniatureSite(tmp_path)
+    site.write("mxnet/numpy.py", "own = True")
+    site.write("mxnet/user.py", IMPORTS_OF_NUMPY[form])
+    assert site.run("from mxnet.user import found; print(found is int)") == "True"
+
+
+def test_an_import_that_cannot_be_redirected_gives_the_old_names_once_its_module_has_run(tmp_path):
+    site = MiniatureSite(tmp_path)
+    site.write("mxnet/user.py", f"import numpy\n{MANY_NAMES}def get(): return numpy.int")
+    assert site.run("from mxnet.user import get; print(get() is int)") == "True"
+
+
 def test_an_mxnet_imported_before_the_hook_gets_the_old_names_too(tmp_path):
     site = MiniatureSite(tmp_path)
     site.write("mxnet/__init__.py", "import numpy as np\nstores = []")
