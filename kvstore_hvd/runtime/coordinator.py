@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 import traceback
 from collections.abc import Callable
 
@@ -14,10 +13,10 @@ from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host import HostBackend
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.controller import Controller, Rules, Run
-from kvstore_hvd.log import logger
 from kvstore_hvd.runtime.autotune import Autotune, initial_tuning
 from kvstore_hvd.runtime.control_plane import ControlPlane
 from kvstore_hvd.runtime.executor import Executor
+from kvstore_hvd.runtime.round_loop import RoundLoop
 from kvstore_hvd.runtime.timeline import Timeline
 from kvstore_hvd.settings import Settings
 
@@ -49,8 +48,14 @@ class Coordinator:
         self.controller = Controller(world.position, rules, initial_tuning(settings, world), self.queue)
         self._autotune = Autotune(settings, world) if settings.autotune and world.position == 0 else None
         self._timeline = timeline
-        self._leaving = False
-        self._apply_batching()
+        self._loop = RoundLoop(
+            self.controller,
+            self.queue,
+            self.cycle,
+            negotiate=self._plane.negotiate,
+            execute=self._execute,
+            mark_round=self._mark_round,
+        )
 
     def start(self, core: int | None, end_job: Callable[[str], None]) -> None:
         self._thread = threading.Thread(
@@ -63,7 +68,7 @@ class Coordinator:
         self.queue.close(
             "kvstore_hvd has been shut down. Call hvd.init() again, and make new stores and trainers."
         )
-        self._leaving = True
+        self._loop.leaving = True
         self.queue.wake()
 
     def await_end(self) -> None:
@@ -73,49 +78,17 @@ class Coordinator:
         try:
             if core is not None:
                 os.sched_setaffinity(0, {core})
-            self._loop()
+            self._loop.run()
             self.executor.close()
             self._plane.free()
         except Exception:
             end_job(f"The coordinator failed, which leaves the ranks out of step:\n{traceback.format_exc()}")
 
-    def _loop(self) -> None:
-        controller, cycle = self.controller, self.cycle
-        while not controller.stopped:
-            if self._leaving:
-                controller.leave(name for name, *_ in self.queue.outstanding())
-            agreed = None
-            if not controller.has_news and (patience := controller.patience(time.monotonic())):
-                agreed = cycle.advance(
-                    controller.header(), controller.standing, patience, controller.restless
-                )
-            if agreed is None:
-                controller.submit(self.queue.misses(), time.monotonic())
-                if not controller.has_news:
-                    continue
-                agreed = cycle.round(controller.header(), controller.standing)
-            if self._timeline.marks_cycles:
-                self._timeline.mark_cycle()
-            runs, negotiate = controller.on_round(agreed)
-            self._run(runs, not negotiate)
-            if negotiate:
-                self._negotiate()
-
-    def _negotiate(self) -> None:
-        self.cycle.flush()
-        decision = self._plane.negotiate(self.controller.report(), self.controller.decide)
-        if decision.warning and self.controller.rank == 0:
-            logger.warning(decision.warning)
-        runs = self.controller.apply(decision)
-        if decision.tuning:
-            self._apply_batching()
-        self._run(runs, True)
-
-    def _run(self, runs: list[Run], then_idle: bool) -> None:
+    def _execute(self, runs: list[Run], then_idle: bool) -> None:
         self.executor.run(runs, then_idle)
         if self._autotune and runs:
             self._autotune.observe(runs, self.controller)
 
-    def _apply_batching(self) -> None:
-        tuning = self.controller.tuning
-        self.queue.set_batching(tuning.cycle_time_ms / 1000, tuning.fusion_threshold)
+    def _mark_round(self) -> None:
+        if self._timeline.marks_cycles:
+            self._timeline.mark_cycle()

@@ -1,4 +1,4 @@
-"""Real controllers and native queues, wired together in memory. A test decides who moves when."""
+"""The coordinator's real loops, controllers and queues, wired together in memory. A test decides who moves when."""
 
 import functools
 import operator
@@ -11,6 +11,7 @@ from kvstore_hvd.control.controller import Controller, Rules
 from kvstore_hvd.control.messages import Report, Tuning
 from kvstore_hvd.control.names import NAMED, space_prefix
 from kvstore_hvd.control.operation import CPU, DType, Kind, Operation, Signature, TensorSpec
+from kvstore_hvd.runtime.round_loop import RoundLoop
 
 
 def signature(shape=(4,), dtype=DType.float32, kind=Kind.ALLREDUCE, device=CPU, priority=0, **operation):
@@ -39,34 +40,46 @@ class Ran(NamedTuple):
     tags: list  # of the uses that this rank gave; empty if it stood in
 
 
-class Rank:
-    """It makes the coordinator's moves, one at a time."""
+class LoneCycle:
+    """A cycle that never sleeps and has no peers, so the result of its round is its own offer."""
 
-    def __init__(self, number, rules, tuning):
+    def __init__(self, queue):
+        self._cycle = Cycle(queue, [])
+        self.round, self.flush = self._cycle.round, self._cycle.flush
+
+    def advance(self, header, standing, _patience, restless):
+        return self._cycle.advance(header, standing, 0, restless)
+
+
+class Rank:
+    """A coordinator without a thread, a network or data to move."""
+
+    def __init__(self, number, rules, tuning, negotiate=None):
         self.number = number
         self.queue = Queue()
-        self.cycle = Cycle(self.queue, [])
         self.controller = Controller(number, rules, tuning, self.queue)
-        self.leaving = False
         self.offer = None  # set while it waits in a round
-        self.ran = []
+        self.ran, self.warnings = [], []
+        self._now = 0.0
+        self.loop = RoundLoop(
+            self.controller,
+            self.queue,
+            LoneCycle(self.queue),
+            negotiate=negotiate,
+            execute=lambda runs, _then_idle: self.run(runs),
+            mark_round=lambda: None,
+            warn=self.warnings.append,
+            clock=lambda: self._now,
+        )
 
     def submit(self, key, what, process_set=0, tag=0):
         return self.queue.submit(space_prefix(process_set, NAMED), key, what.encode(), b"", 0, tag)
 
     def move(self, now):
         """Enter a round if there is a reason to. Once in one, the offer stands whatever else comes."""
-        controller = self.controller
-        if self.offer is not None:
-            return
-        if self.leaving:
-            controller.leave(name for name, *_ in self.queue.outstanding())
-        if not controller.has_news and controller.patience(now):
-            self.offer = self.cycle.advance(controller.header(), controller.standing, 0, controller.restless)
+        self._now = now
         if self.offer is None:
-            controller.submit(self.queue.misses(), now)
-            if controller.has_news:
-                self.offer = self.cycle.round(controller.header(), controller.standing)
+            self.offer = self.loop.hold_round()
 
     def run(self, runs):
         for batch, ring in runs:
@@ -81,10 +94,13 @@ class Rank:
 class Cluster:
     def __init__(self, size, capacity=64, payload=0, threshold=2**20, rings=1):
         rules, tuning = Rules(size, capacity, payload), Tuning(threshold, rings=rings)
-        self.ranks = [Rank(number, rules, tuning) for number in range(size)]
+        self.ranks = [Rank(number, rules, tuning, self._negotiate) for number in range(size)]
         self.now = 0.0
         self.requests = self.negotiations = 0  # that reached rank 0
-        self.warnings = []
+
+    @property
+    def warnings(self):
+        return [warning for rank in self.ranks for warning in rank.warnings]
 
     def submit(self, key, what, process_set=0, ranks=None):
         chosen = self.ranks if ranks is None else [self.ranks[number] for number in ranks]
@@ -94,23 +110,30 @@ class Cluster:
         """Only a round that all ranks have entered can end."""
         if any(rank.offer is None for rank in self.ranks):
             return
-        agreed = and_of([rank.offer for rank in self.ranks])
-        for rank in self.ranks:
-            rank.offer = None
-            runs, negotiate = rank.controller.on_round(agreed)
-            rank.run(runs)
-        if not negotiate:
-            return
-        reports = [over_the_wire(rank.controller.report()) for rank in self.ranks]
-        # Through leaders, as on hosts of two ranks.
-        leaders = [over_the_wire(Report.merged(reports[at : at + 2])) for at in range(0, len(reports), 2)]
-        report = Report.merged(leaders)
-        decision = self.ranks[0].controller.decide(report)
-        self.negotiations += 1
-        self.requests += len(report.requests)
-        self.warnings += filter(None, [decision.warning])
-        for rank in self.ranks:
-            rank.run(rank.controller.apply(over_the_wire(decision)))
+        self._agreed = and_of([rank.offer for rank in self.ranks])
+        self._reports, self._decision = [], None
+        self._follow_round()
+
+    def _follow_round(self):
+        # Backwards, so that rank 0 comes last and finds all reports.
+        for rank in reversed(self.ranks):
+            if rank.offer is not None:
+                rank.offer = None
+                rank.loop.follow(self._agreed)
+
+    def _negotiate(self, report, decide):
+        """Where a real rank would wait for the others' reports, this one runs the others."""
+        self._reports.insert(0, over_the_wire(report))
+        if len(self._reports) == len(self.ranks):
+            # Through leaders, as on hosts of two ranks.
+            hosts = [self._reports[at : at + 2] for at in range(0, len(self.ranks), 2)]
+            report = Report.merged([over_the_wire(Report.merged(host)) for host in hosts])
+            self._decision = decide(report)
+            self.negotiations += 1
+            self.requests += len(report.requests)
+        self._follow_round()
+        assert self._decision is not None, "some rank did not negotiate"
+        return over_the_wire(self._decision)
 
     def settle(self, seconds=0.0):
         """Let all ranks move for long enough to do whatever can be done, while this much time passes."""

@@ -124,7 +124,7 @@ def play(rank, phases, rng, tickets):
         if all_wait or rng.random() < 0.6:
             while rank.queue.pending():
                 yield
-    rank.leaving = True
+    rank.loop.leaving = True
 
 
 def run(seed, features, payload):

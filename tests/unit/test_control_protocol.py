@@ -54,6 +54,9 @@ def test_a_change_on_one_rank_invalidates_only_that_entry_everywhere():
 def test_an_idle_rank_holds_no_rounds():
     cluster = Cluster(2)
     requests_for(cluster, "a")
+    # Without ending any round, which would clear the offers of ranks that had entered one.
+    for rank in cluster.ranks:
+        rank.move(cluster.now)
     assert [rank.offer for rank in cluster.ranks] == [None, None]
 
 
