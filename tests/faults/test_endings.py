@@ -11,6 +11,7 @@ from support.faults import (
     MXNET,
     NUMPY,
     check,
+    check_ending,
     marks,
     run_script,
     side_by_side,
@@ -114,13 +115,25 @@ def test_work_that_is_pending_at_the_end_finishes_50_times_out_of_50():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 @under_both_mpis
 def test_a_signal_to_the_launcher_ends_a_blocked_job(mpi, number):
-    with start_script(mpi, "mark()\nhvd.allreduce(own, name=f'only on {rank}')") as job:
+    code = """
+    mark()
+    hvd.allreduce(own, name=f"only on {rank}")
+    say("went on")
+    """
+    with start_script(mpi, code) as job:
         job.wait_for("marked", 2)
+        time.sleep(0.5)
+        assert job.running, job.output
         sent = time.time()
         os.kill(job.pid, number)
         ended = job.finish()
-    # MPICH's launcher may report 0 after a signal that it has passed on.
-    check(ended, fails=mpi != "mpich" or ended.status, within=5, since=sent)
+    check_ending(ended, within=5, since=sent)
+    assert "went on" not in ended.output
+    if mpi != "mpich":
+        assert ended.status != 0, ended.output
+    elif number == signal.SIGINT:
+        # MPICH's launcher passes the signal on and may then report 0, so ask the ranks.
+        assert re.search(r"(?s)Ending the job, as rank \d raised.*KeyboardInterrupt", ended.output)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)

@@ -28,6 +28,7 @@ own, total = np.full(4, rank + 1.0), size * (size + 1) / 2
 hvd.allreduce(own, name="first")
 """
 MXNET = f"import mxnet as mx\n{NUMPY}"
+MOST_STRETCH = 2  # of a time limit, on a crowded machine
 
 
 def side_by_side(function, cases, at_once=None):
@@ -65,13 +66,18 @@ def marks(output):
 
 
 def check(job, *patterns, fails, within=None, since=None):
-    """`fails` is False, True or an exit status. `within` counts seconds from `since` or the last mark."""
+    """`fails` is False, True or an exit status. The rest is for check_ending."""
     assert job.status != 0 if fails is True else job.status == fails, f"status {job.status}:\n{job.output}"
     for pattern in patterns:
         assert re.search(pattern, job.output, re.DOTALL), f"no {pattern!r} in:\n{job.output}"
+    check_ending(job, within, since)
+
+
+def check_ending(job, within=None, since=None):
+    """Nothing is left of the job, `within` these seconds from `since` or the last mark."""
     assert not job.leftovers, f"{job.leftovers}:\n{job.output}"
     if within:
         taken = job.ended - (since or max(marks(job.output))[0])
         # The promise is for ranks that have a core to run on.
-        crowding = max(os.getloadavg()[0] / len(os.sched_getaffinity(0)), 1)
-        assert taken < within * crowding, f"it took {taken:.1f} s:\n{job.output}"
+        crowding = os.getloadavg()[0] / len(os.sched_getaffinity(0))
+        assert taken < within * min(max(crowding, 1), MOST_STRETCH), f"it took {taken:.1f} s:\n{job.output}"
