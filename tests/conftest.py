@@ -2,6 +2,8 @@ import pytest
 
 from support.mpis import MPIS
 
+pytest_plugins = ["support.suites"]
+
 
 @pytest.fixture(params=MPIS)
 def mpi(request):

@@ -4,27 +4,20 @@ import re
 import sys
 from pathlib import Path
 
-import pytest
-
 from support.hosts import Hosts
 from support.jobs import run_hvdrun
-from support.suites import run_suite
+from support.suites import Suite
 
 SCRIPTS = Path(__file__).with_name("scripts")
+EVERY_MODE = ["test_across_hosts.py"]
+COLLECTIVES = [f"test_numpy_{topic}.py" for topic in ("collectives", "errors", "join", "process_sets")]
 
-
-def test_sums_on_1_to_8_ranks():
-    run_suite("test_host_sums.py", 8, deadline=240)
-
-
-@pytest.mark.parametrize("hosts", [(2, 2), (3, 1)], ids=str)
-def test_every_mode_across_hosts(mpi, hosts):
-    run_suite("test_across_hosts.py", mpi=mpi, hosts=hosts, deadline=240)
-
-
-def test_the_numpy_collectives_across_hosts():
-    files = [f"test_numpy_{topic}.py" for topic in ("collectives", "errors", "join", "process_sets")]
-    run_suite(files, hosts=(2, 2), env={"HOROVOD_HIERARCHICAL_ALLGATHER": 1}, deadline=240)
+test_eight_ranks = Suite(["test_host_sums.py"], 8)
+test_even_hosts_under_mpich = Suite(EVERY_MODE, hosts=(2, 2))
+test_even_hosts_under_openmpi = Suite(EVERY_MODE, hosts=(2, 2), mpi="openmpi")
+test_uneven_hosts_under_mpich = Suite(EVERY_MODE, hosts=(3, 1))
+test_uneven_hosts_under_openmpi = Suite(EVERY_MODE, hosts=(3, 1), mpi="openmpi")
+test_collectives_across_hosts = Suite(COLLECTIVES, hosts=(2, 2), env={"HOROVOD_HIERARCHICAL_ALLGATHER": 1})
 
 
 def test_hvdrun_trains_across_hosts_with_a_fixed_payload():

@@ -5,7 +5,7 @@ import re
 import signal
 
 from support.jobs import start_job
-from support.suites import run_suite
+from support.suites import Suite
 from support.timelines import read_timeline
 
 ENDLESS = """
@@ -17,9 +17,7 @@ while True:
     time.sleep(0.005)
 """
 
-
-def test_timeline_stats_and_autotune_across_hosts():
-    run_suite("test_seeing.py", hosts=(2, 1))
+test_three_ranks_on_two_hosts = Suite(["test_seeing.py"], hosts=(2, 1))
 
 
 def test_the_timeline_is_readable_after_its_writer_is_killed(tmp_path):

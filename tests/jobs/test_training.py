@@ -1,42 +1,15 @@
 """Runs the suites of the store, Trainer and Module on several ranks, releases and modes."""
 
-import os
-import sys
-
-from support.interpreter import run
-from support.jobs import TESTS
-from support.suites import run_suite
-from support.versions import MXNET2, NUMPY2
+from support.suites import Suite
+from support.versions import MXNET2, NUMPY2, using
 
 GLUON = ["test_trainer.py", "test_trainer_skips.py", "test_store_optimizer.py"]
 STORE = ["test_store_calls.py", "test_store_engine.py", "test_store_sparse.py"]
 EVERYTHING = [*STORE, *GLUON, "test_trainer_sparse.py", "test_module.py"]
-DEADLINE = 400
 
-
-def on_path(release):
-    assert release.is_dir(), f"{release} is missing. `make test` installs it."
-    return {"PYTHONPATH": f"{release}{os.pathsep}{TESTS}"}
-
-
-def test_plain_python_is_a_job_of_one():
-    files = [TESTS / "ranks" / name for name in ("test_store_calls.py", "test_module.py")]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not disagree", *files]
-    assert "passed" in run(command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}, deadline=DEADLINE)
-
-
-def test_three_ranks():
-    run_suite(EVERYTHING, 3, deadline=DEADLINE)
-
-
-def test_two_ranks_on_numpy_2():
-    run_suite(EVERYTHING, 2, env=on_path(NUMPY2), deadline=DEADLINE)
-
-
-def test_two_ranks_in_numpy_mode():
-    # MXNet 1.9's own overflow check refuses mx.np arrays.
-    run_suite(GLUON[:2], 2, select="not overflow", env={"TEST_NUMPY_MODE": "1"}, deadline=DEADLINE)
-
-
-def test_two_ranks_on_mxnet_2():
-    run_suite([*STORE, *GLUON], 2, env=on_path(MXNET2), deadline=DEADLINE)
+test_plain_python = Suite(["test_store_calls.py", "test_module.py"], 1, mpi=None, without="disagree")
+test_three_ranks = Suite(EVERYTHING, 3)
+test_two_ranks_on_numpy_2 = Suite(EVERYTHING, 2, env=using(NUMPY2))
+# MXNet 1.9's own overflow check refuses mx.np arrays.
+test_two_ranks_in_numpy_mode = Suite(GLUON[:2], 2, without="overflow", env={"TEST_NUMPY_MODE": 1})
+test_two_ranks_on_mxnet_2 = Suite([*STORE, *GLUON], 2, env=using(MXNET2))

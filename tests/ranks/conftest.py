@@ -1,22 +1,81 @@
 """For the tests that run on every rank of a job. tests/jobs starts them through support.suites."""
 
+import faulthandler
+import os
+import signal
 import sys
 import time
 
 import pytest
 from mpi4py import MPI
 
+from support.reinit import meet
+from support.suite_reports import COLLECTION, Reports, heading
+
+WORLD = MPI.COMM_WORLD
+
 
 @pytest.fixture
 def world():
     """For independent results: the package works on a duplicate of it."""
-    return MPI.COMM_WORLD
+    return WORLD
 
 
+def pytest_addoption(parser):
+    parser.addoption("--reports", type=Reports, help="the folder of the suite that started this job")
+
+
+def pytest_configure(config):
+    if reports := config.getoption("reports"):
+        config.pluginmanager.register(Reporter(reports))
+
+
+def problem_of(report):
+    """A skip counts too: what a configuration cannot run is left out of its suite."""
+    if report.skipped:
+        return f"Only GPU tests may skip: {report.longreprtext}"
+    return report.longreprtext if report.failed else ""
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_runtest_logreport(report):
     # After a failure on one rank the others would wait for it until the deadline.
-    if report.failed:
-        print(f"\n{report.nodeid} failed on rank {MPI.COMM_WORLD.rank}:\n{report.longreprtext}", flush=True)
+    if problem := problem_of(report):
+        print(f"\n{report.nodeid} failed on rank {WORLD.rank}:\n{problem}", flush=True)
         sys.stderr.flush()
         time.sleep(0.2)
-        MPI.COMM_WORLD.Abort(1)
+        WORLD.Abort(1)
+
+
+class Reporter:
+    """Runs the tests of the plan, and tells the suite how each one went."""
+
+    def __init__(self, reports):
+        self._reports = reports
+        self._broken_files = {}
+        self._position = -1
+        self._stacks = reports.stacks(WORLD.rank).open("w")
+        faulthandler.register(signal.SIGUSR2, self._stacks)
+
+    def pytest_collectreport(self, report):
+        if problem := problem_of(report):
+            self._broken_files[os.path.basename(report.fspath)] = problem
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        found = {f"{item.path.name}::{item.nodeid.partition('::')[2]}": item for item in items}
+        self._reports.write(
+            COLLECTION, WORLD.rank, tests=list(found), broken=self._broken_files, pid=os.getpid()
+        )
+        self._plan = [test for test in self._reports.read_plan() if test in found]
+        items[:] = [found[test] for test in self._plan]
+
+    def pytest_runtest_logstart(self):
+        self._position += 1
+        # No rank starts before all have reported, or its crash would be blamed on the test before.
+        meet(WORLD)
+        os.write(1, heading(self._plan[self._position]).encode())
+
+    def pytest_runtest_logreport(self, report):
+        if (problem := problem_of(report)) or report.when == "teardown":
+            self._reports.write(self._position, WORLD.rank, problem=problem)

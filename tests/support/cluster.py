@@ -1,4 +1,4 @@
-"""The coordinator's real loops, controllers and queues, wired together in memory. A test decides who moves when."""
+"""Real loops, controllers and queues, wired together in memory. A test decides who moves when."""
 
 import functools
 import operator

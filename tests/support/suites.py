@@ -1,27 +1,168 @@
-"""Runs files of tests/ranks under mpiexec: every rank runs every test, in the same order."""
+"""A pytest plug-in that shows each test of tests/ranks as an item of its own, for each way to run it.
 
-import re
+    test_three_ranks = Suite(["test_trainer.py", "test_module.py"], 3)
 
-from support.jobs import TESTS, run_job
+gives items such as test_three_ranks::test_module.py::test_fit[True]. One job runs all that are selected, and
+an item waits for the verdict of every rank. After a failure, crash or hang, a new job runs the rest.
+"""
+
+import contextlib
+import functools
+import itertools
+
+import pytest
+
+from support.jobs import TESTS
+from support.suite_job import SuiteJob, describe_by_rank
+
+_UNLISTED = "collection"  # the one item of a file whose tests cannot be listed
+_CURRENT = pytest.StashKey()
 
 
-def run_suite(files, ranks=2, *, select=None, deadline=120, **options):
-    """`files` are one or several names in tests/ranks, and `select` is for pytest's -k."""
-    paths = [TESTS / "ranks" / name for name in ([files] if isinstance(files, str) else files)]
-    # Plug-ins would add seconds to each rank's start.
-    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **(options.pop("env", None) or {})}
-    arguments = [
-        "-m",
-        "pytest",
-        "-q",
-        "-s",
-        "-p",
-        "no:cacheprovider",
-        *paths,
-        *(["-k", select] if select else []),
-    ]
-    job = run_job(arguments, ranks, env=env, deadline=deadline, **options)
-    assert job.status == 0, job.output
-    assert re.search(r"\d+ passed", job.output) and "skipped" not in job.output, job.output
-    assert not job.leftovers, job.leftovers
-    return job
+class Suite:
+    """Every rank runs the tests of `files`, which are names in `folder`, in the same order.
+
+    without   leaves out the tests that have this in their name
+    deadline  seconds for the start of the job, for each test, and for the end
+    options   for start_job
+    """
+
+    def __init__(self, files, ranks=2, *, without=None, deadline=120, folder=TESTS / "ranks", **options):
+        self.files, self.without, self.folder = files, without, folder
+        self._ranks = sum(options["hosts"]) if "hosts" in options else ranks
+        self._options = {"deadline": deadline, **options}
+
+    def start(self, tests):
+        paths = [self.folder / file for file in dict.fromkeys(map(file_of, tests))]
+        return SuiteJob(paths, tests, self._ranks, **self._options)
+
+
+def file_of(test):
+    return test.partition("::")[0]
+
+
+@functools.cache
+def listing(folder):
+    """The folder's tests, and why files are broken. Importing them starts MPI, so a job of one does it."""
+    try:
+        with contextlib.closing(SuiteJob([folder], [], 1, mpi=None, deadline=120)) as job:
+            report = job.await_collection()[0]
+    except AssertionError as error:
+        return [], {path.name: str(error) for path in folder.glob("*.py")}
+    return report["tests"], report["broken"]
+
+
+def listed_tests(folder, file):
+    return [test for test in listing(folder)[0] if file_of(test) == file]
+
+
+def pytest_pycollect_makeitem(collector, name, obj):
+    if isinstance(obj, Suite):
+        return SuiteNode.from_parent(collector, name=name, suite=obj)
+    return None
+
+
+def pytest_runtest_protocol(item):
+    item.session.stash[_CURRENT] = item
+
+
+class SuiteNode(pytest.Collector):
+    def __init__(self, *, suite, **arguments):
+        super().__init__(**arguments)
+        self.suite = suite
+        self._job = None
+        self._doomed = {}  # why, by file
+
+    def collect(self):
+        return [FileNode.from_parent(self, name=file) for file in self.suite.files]
+
+    def setup(self):
+        # pytest sets a node up anew for each stretch of its items, as when --ff has moved some to the front.
+        later = self.session.items[self.session.items.index(self.session.stash[_CURRENT]) :]
+        stretch = itertools.takewhile(lambda item: self in item.listchain(), later)
+        self._remaining = [item.test for item in stretch]
+        files = dict.fromkeys(map(file_of, self._remaining))
+        broken = listing(self.suite.folder)[1]
+        self._doom(
+            {
+                file: broken.get(file, f"{file} is missing or has no tests.")
+                for file in files
+                if not listed_tests(self.suite.folder, file)
+            }
+        )
+
+    def teardown(self):
+        self._end_job()
+
+    def run(self, test):
+        while self._job is None and file_of(test) not in self._doomed:
+            self._start_job()
+        if file_of(test) in self._doomed:
+            raise AssertionError(self._doomed[file_of(test)])
+        self._remaining.remove(test)
+        try:
+            self._job.await_pass(test)
+            if not self._remaining:
+                self._job.await_clean_end()
+        except BaseException:
+            self._end_job()
+            raise
+
+    def _start_job(self):
+        """Either there is a job afterwards, or more files are doomed."""
+        files = dict.fromkeys(map(file_of, self._remaining))
+        try:
+            self._job = self.suite.start(self._remaining)
+            reports = self._job.await_collection()
+        except AssertionError as error:
+            # Each further job would fail in the same way, and take as long.
+            problems = dict.fromkeys(files, str(error))
+        else:
+            problems = {file: why for file in files if (why := self._collection_problem(file, reports))}
+        if problems:
+            self._end_job()
+            self._doom(problems)
+
+    def _collection_problem(self, file, reports):
+        listed = set(listed_tests(self.suite.folder, file))
+
+        def on_rank(report):
+            unlike = sorted(listed ^ {test for test in report["tests"] if file_of(test) == file})
+            if file in report["broken"] or not unlike:
+                return report["broken"].get(file, "")
+            return f"The names of tests must not depend on the ranks or the release, but these do: {unlike}"
+
+        return describe_by_rank({rank: on_rank(report) for rank, report in reports.items()})
+
+    def _doom(self, problems):
+        self._doomed.update(problems)
+        self._remaining = [test for test in self._remaining if file_of(test) not in self._doomed]
+
+    def _end_job(self):
+        if self._job is not None:
+            self._job.close()
+            self._job = None
+
+
+class FileNode(pytest.Collector):
+    def collect(self):
+        suite = self.parent.suite
+        names = [test.partition("::")[2] for test in listed_tests(suite.folder, self.name)]
+        kept = [name for name in names if not (suite.without and suite.without in name)]
+        # A collection error here would keep every other test from running.
+        return [RankTest.from_parent(self, name=name) for name in (kept if names else [_UNLISTED])]
+
+
+class RankTest(pytest.Item):
+    @property
+    def test(self):
+        return f"{self.parent.name}::{self.name}"
+
+    def runtest(self):
+        self.getparent(SuiteNode).run(self.test)
+
+    def repr_failure(self, excinfo):
+        return str(excinfo.value) if excinfo.errisinstance(AssertionError) else super().repr_failure(excinfo)
+
+    def reportinfo(self):
+        return self.path, None, f"{self.parent.parent.name}::{self.test}"

@@ -1,8 +1,16 @@
 """Other releases of MXNet and NumPy, which `make test` installs. Put one on PYTHONPATH to select it."""
 
+import os
 from pathlib import Path
 
-_VENV = Path(__file__).resolve().parents[2] / ".venv"
+_TESTS = Path(__file__).resolve().parents[1]
+_VENV = _TESTS.parent / ".venv"
 
 MXNET2 = _VENV / "mxnet2"
 NUMPY2 = _VENV / "numpy2"
+NO_MXNET = _TESTS / "support" / "without_mxnet"
+
+
+def using(*releases):
+    """The variables that select these for a job."""
+    return {"PYTHONPATH": os.pathsep.join(map(str, [*releases, _TESTS]))}

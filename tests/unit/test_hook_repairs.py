@@ -83,7 +83,7 @@ IMPORTS_OF_NUMPY = {
     "renamed": "import numpy as np\nfound = np.int",
     "from": "from numpy import int as found",
     "in a function": "def get():\n    import numpy as np\n    return np.int\nfound = get()",
-    "in a method": "class A:\n    def get():\n        import numpy\n        return numpy.int\nfound = A.get()",
+    "in a method": "class A:\n    def f():\n        import numpy\n        return numpy.int\nfound = A.f()",
     "beside a relative one": "import numpy as np\nfrom .numpy import own\nfound = own and np.int",
     "after many names": f"{MANY_NAMES}import numpy as np\nfound = np.int",
     "before many names": f"import numpy as np\n{MANY_NAMES}found = np.int",
