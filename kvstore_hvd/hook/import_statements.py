@@ -1,7 +1,7 @@
 """Points the import statements of compiled code at other modules.
 
 A private `__import__` would need private builtins, which either miss later changes to the real ones or
-slow down every look-up of a global name. Compiling changed source would add a sixth to MXNet's import.
+slow down every look-up of a global name. Compiling changed source would slow down MXNet's import.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import dis
 from collections.abc import Mapping
 from types import CodeType
 
+_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _LARGEST_OPERAND = 255
 
 
@@ -28,19 +29,40 @@ def redirect(code: CodeType, stand_ins: Mapping[str, str]) -> CodeType:
 
 
 def _redirect_name(code: CodeType, name: str, stand_in: str) -> CodeType:
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    uses = [at for at, each in enumerate(instructions) if each.opcode in dis.hasname and each.argval == name]
-    # Before an import, the code loads the number of leading dots and then the names to import.
-    imports = [
-        at for at in uses if instructions[at].opname == "IMPORT_NAME" and not instructions[at - 2].argval
-    ]
-    if imports == uses:
-        return code.replace(co_names=tuple(stand_in if each == name else each for each in code.co_names))
-    # A variable or an attribute has the same name, so the imports need a new one. A longer operand would
-    # move the targets of jumps.
-    if not imports or len(code.co_names) > _LARGEST_OPERAND:
+    imports = _absolute_imports(code, name)
+    if not imports:
         return code
-    bytecode = bytearray(code.co_code)
-    for at in imports:
-        bytecode[instructions[at].offset + 1] = len(code.co_names)
-    return code.replace(co_code=bytes(bytecode), co_names=(*code.co_names, stand_in))
+    # Variables and attributes share their entry in co_names with the imports, so add an entry.
+    if len(code.co_names) <= _LARGEST_OPERAND:
+        bytecode = bytearray(code.co_code)
+        for offset in imports:
+            bytecode[offset + 1] = len(code.co_names)
+        return code.replace(co_code=bytes(bytecode), co_names=(*code.co_names, stand_in))
+    # A longer operand would move the targets of jumps. What is left is to rename an entry that is not shared.
+    uses = [
+        each.offset
+        for each in dis.get_instructions(code)
+        if each.opcode in dis.hasname and each.argval == name
+    ]
+    if uses != imports:
+        return code
+    return code.replace(co_names=tuple(stand_in if each == name else each for each in code.co_names))
+
+
+def _absolute_imports(code: CodeType, name: str) -> list[int]:
+    """Their offsets. With dis.get_instructions, this would add a tenth of a second to MXNet's import."""
+    instructions, high_bits = [], 0
+    for position, (opcode, operand) in enumerate(zip(code.co_code[::2], code.co_code[1::2])):
+        if opcode == dis.EXTENDED_ARG:
+            high_bits = (high_bits | operand) << 8
+        else:
+            instructions.append((2 * position, opcode, high_bits | operand))
+            high_bits = 0
+    # Before an import, the code loads the number of leading dots and then the names to import.
+    return [
+        offset
+        for (_, load, dots), (offset, opcode, operand) in zip(instructions, instructions[2:])
+        if opcode == _IMPORT_NAME
+        and code.co_names[operand] == name
+        and (code.co_consts[dots] if load in dis.hasconst else dots) == 0
+    ]
