@@ -91,6 +91,7 @@ _NEED_MXNET = (
     "DistributedTrainer",
     "SyncBatchNorm",
 )
+_ELSEWHERE = {"check_replicas": "training.drift"}
 
 TYPE_CHECKING = False  # Importing typing would cost every program several milliseconds.
 if TYPE_CHECKING:
@@ -123,7 +124,6 @@ if TYPE_CHECKING:
         broadcast_async_,
         broadcast_object,
         ccl_built,
-        check_replicas,
         cross_rank,
         cross_size,
         cuda_built,
@@ -171,6 +171,7 @@ if TYPE_CHECKING:
         broadcast_optimizer_state,
         broadcast_parameters,
     )
+    from kvstore_hvd.training.drift import check_replicas
 else:
     # Hidden from type checkers, which would otherwise accept any misspelt name.
     def __getattr__(name: str) -> object:
@@ -185,8 +186,8 @@ else:
             )
         from importlib import import_module
 
-        home = "kvstore_hvd.mx.api" if name in _NEED_MXNET else "kvstore_hvd.collectives"
-        value = globals()[name] = getattr(import_module(home), name)
+        home = "mx.api" if name in _NEED_MXNET else _ELSEWHERE.get(name, "collectives")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
         return value
 
 

@@ -8,9 +8,17 @@ def await_request(request: int, /) -> None:
     """Poll the MPI request at this address: a short spin, then sleeps."""
 
 def bind_mxnet(
-    version: int, array_type: type, functions: dict[str, int], prepare_gpu: Callable[[], None], /
+    version: int,
+    array_type: type,
+    functions: dict[str, int],
+    self_test: Callable[[], None],
+    prepare_gpu: Callable[[], None],
+    /,
 ) -> None:
-    """`prepare_gpu` is called before the first GPU array is pushed, and may raise."""
+    """`self_test` is called before the first push, and `prepare_gpu` before the first of a GPU array.
+
+    One that raises is called again at the next.
+    """
 
 def describe_ndarray(array: Any, /) -> tuple[int, int, int]:
     """An MXNet array's storage type, its device, and a number that views of one array share."""

@@ -130,7 +130,7 @@ class Settings:
     autotune_steps_per_sample: int = _variable("HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", _whole(1, 10**6), 10)
     autotune_max_samples: int = _variable("HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", _whole(1, 10**6), 20)
     thread_affinity: tuple[int, ...] = _variable("HOROVOD_THREAD_AFFINITY", _cores, (), agreed=False)
-    check_replicas: int = _variable("KVSTORE_HVD_CHECK_REPLICAS", _whole(0, 10**9), 0)
+    check_replicas: int | None = _variable("KVSTORE_HVD_CHECK_REPLICAS", _whole(0, 10**9), None)
     shared_memory: bool = _variable("KVSTORE_HVD_SHARED_MEMORY", _switch, True)
     simd: bool = _variable("KVSTORE_HVD_SIMD", _switch, True, agreed=False)
     force_exchange: bool = _variable("KVSTORE_HVD_FORCE_EXCHANGE", _switch, False)

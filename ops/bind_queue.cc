@@ -6,7 +6,7 @@ namespace hvd::py {
 namespace {
 
 PyObject *g_array_type, *g_handle_name, *g_value_name;
-PyObject* g_prepare_gpu;  // null once it has succeeded
+PyObject *g_self_test, *g_prepare_gpu;  // each is null once it has succeeded
 
 ArrayHandle handle_of(PyObject* array) {
   if (!g_array_type || !PyObject_TypeCheck(array, reinterpret_cast<PyTypeObject*>(g_array_type))) {
@@ -47,16 +47,26 @@ void refuse_in_child() {
   }
 }
 
+void run_self_test() {
+  PyObject* test = std::exchange(g_self_test, nullptr);  // it pushes arrays itself
+  if (!test) return;
+  PyObject* result = PyObject_CallObject(test, nullptr);
+  if (!result) g_self_test = test;
+  const Ref passed(result);
+}
+
 PyObject* bind_mxnet(PyObject*, PyObject* arguments) {
   int version;
-  PyObject *array_type, *functions, *prepare_gpu;
-  parse(arguments, "iO!O!O", &version, &PyType_Type, &array_type, &PyDict_Type, &functions, &prepare_gpu);
+  PyObject *array_type, *functions, *self_test, *prepare_gpu;
+  parse(arguments, "iO!O!OO", &version, &PyType_Type, &array_type, &PyDict_Type, &functions, &self_test, &prepare_gpu);
   hvd::bind_mxnet(version, [&](const char* name) {
     PyObject* found = PyDict_GetItemString(functions, name);
     return found ? address(found) : nullptr;
   });
   Py_INCREF(array_type);
   g_array_type = array_type;
+  Py_INCREF(self_test);
+  g_self_test = self_test;
   Py_INCREF(prepare_gpu);
   g_prepare_gpu = prepare_gpu;
   drain_before_forks();
@@ -155,6 +165,7 @@ std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool track
   require(priority != -1 || !PyErr_Occurred());
   if (overflow || priority != int(priority)) throw std::invalid_argument("A priority must fit into 32 bits. Use a smaller one.");
   refuse_in_child();
+  run_self_test();
   Arena<64> arena;
   Handles reads(&arena), distinct_writes(&arena);
   add_handles(reads, inputs, false);

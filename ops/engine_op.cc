@@ -46,6 +46,9 @@ struct Mxnet {
   OpaqueArray (*unblocked_copy)(ArrayHandle);
 } g_mx;
 
+constexpr char kEarlierFailure[] = "an earlier operation on its array failed";
+thread_local EngineUse* t_pushing;
+
 void check(int status) {
   if (status != 0) throw std::runtime_error(g_mx.last_error());
 }
@@ -157,6 +160,9 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
   signature.reserve(words.size() * sizeof(int64_t) + operation.size());
   signature.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)).append(operation);
 
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (outputs[i] && !chunk_of(outputs[i])) throw std::invalid_argument("An output has no shape yet. Give it one first.");
+  }
   arrays_.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     ArrayHandle input = own_handle(inputs[i]);
@@ -178,9 +184,18 @@ void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   }
   keep_distinct(reads);
   use->held_for_engine_ = use;
+  t_pushing = use.get();
   void* run = g_mx.version >= 20000 ? reinterpret_cast<void*>(run_v2) : reinterpret_cast<void*>(run_v1);
-  check(g_mx.push(run, use.get(), engine_is_done, &kOwnWorker, reads.data(), int(reads.size()), writes.data(),
-                  int(writes.size()), &kAsyncProperty, use->priority_, "kvstore_hvd", false));
+  const int status = g_mx.push(run, use.get(), engine_is_done, &kOwnWorker, reads.data(), int(reads.size()),
+                               writes.data(), int(writes.size()), &kAsyncProperty, use->priority_, "kvstore_hvd", false);
+  t_pushing = nullptr;
+  if (status != 0 && !use->on_complete_.function) {
+    use->held_for_engine_.reset();
+    use->queue_->retract(*use);
+  } else if (use->dropped_in_push_) {
+    use->queue_->mark_ready(*use, kEarlierFailure);
+  }
+  check(status);
 }
 
 void EngineUse::run_v1(void*, void* on_complete, void* self) {
@@ -230,7 +245,10 @@ void EngineUse::release(const std::string& error) {
 void EngineUse::engine_is_done(void* self) {
   const std::shared_ptr<EngineUse> use = std::move(static_cast<EngineUse*>(self)->held_for_engine_);
   // The engine skips an op whose arrays carry an error. The other ranks must hear of it.
-  if (!use->on_complete_.function) use->queue_->mark_ready(*use, "an earlier operation on its array failed");
+  if (use->on_complete_.function) return;
+  // It also drops one that it refuses, which only the end of the push tells apart.
+  if (use.get() == t_pushing) use->dropped_in_push_ = true;
+  else use->queue_->mark_ready(*use, kEarlierFailure);
 }
 
 EngineUse::~EngineUse() {

@@ -41,6 +41,7 @@ class EngineUse : public Use {
   ~EngineUse() override;
 
   // After Queue::submit. Under NaiveEngine it returns only when the use has completed.
+  // If it throws, the use has left the queue.
   static void push(const std::shared_ptr<EngineUse>& use);
 
  private:
@@ -65,6 +66,7 @@ class EngineUse : public Use {
   std::pmr::vector<Arrays> arrays_{&arena_};  // handles of our own: the engine does not keep arrays alive
   std::vector<ArrayHandle> blocked_originals_;
   Callback on_complete_{};
+  bool dropped_in_push_ = false;
   std::shared_ptr<EngineUse> held_for_engine_;
 };
 

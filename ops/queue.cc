@@ -29,6 +29,23 @@ void Queue::submit(const std::string& name, const std::shared_ptr<Use>& use) {
   ++g_pending;
 }
 
+void Queue::retract(Use& use) {
+  Lock lock(mutex_);
+  Slot& slot = *use.slot;
+  Use* previous = nullptr;
+  std::shared_ptr<Use>* link = &slot.oldest;
+  for (; link->get() != &use; link = &previous->next) previous = link->get();
+  *link = std::move(use.next);
+  if (slot.newest == &use) slot.newest = previous;
+  if (!previous && slot.oldest && slot.oldest->ready) {
+    make_due(slot);
+    stir();
+  }
+  forget_if_unused(slot);
+  --pending_;
+  --g_pending;
+}
+
 void Queue::mark_ready(Use& use, std::string fault) {
   const double time = now();
   Lock lock(mutex_);

@@ -58,6 +58,8 @@ class Queue {
  public:
   // Any thread.
   void submit(const std::string& name, const std::shared_ptr<Use>& use);
+  // Takes back a use that never became ready, and that no other thread knows of.
+  void retract(Use& use);
   void mark_ready(Use& use, std::string fault = "");
   void finished(size_t uses);
   void wake();

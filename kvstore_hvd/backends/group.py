@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mpi4py import MPI
 
 from kvstore_hvd.backends.mpi import subcommunicator
+from kvstore_hvd.control.names import mask_of
 
 Peers = tuple[int, ...]  # positions in a group, which are its communicator's ranks
 
@@ -20,6 +21,7 @@ class Group:
         self.comm = comm
         self._host_of = host_of
         self.ranks = tuple(ranks)
+        self.mask = mask_of(ranks)
         self.position = comm.rank
         self.size = comm.size
         by_host: dict[int, list[int]] = {}

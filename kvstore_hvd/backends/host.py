@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from kvstore_hvd._native import Route, Window
 from kvstore_hvd.backends.base import Backend, Work
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host_collectives import HostCollectives
 from kvstore_hvd.backends.host_route import PIECE_BYTES, Recipe, make_recipe, make_route
+from kvstore_hvd.backends.poll import run_poll
 from kvstore_hvd.backends.shared_memory import SharedWindow
 from kvstore_hvd.backends.tiers import flat_tiers, host_tiers, sized_tiers
 from kvstore_hvd.control.batch import Batch
@@ -85,6 +87,9 @@ class HostBackend(Backend):
         if work.report:
             work.report(phases)
         work.transfer.finish()
+
+    def poll(self, group: Group, voters: int, *vote: Any) -> tuple[float, dict[bytes, int]]:
+        return run_poll(group, self._paths[group.id].tiered, voters, *vote)
 
     def release(self, group: Group) -> None:
         self._paths.pop(group.id).collectives.free()

@@ -1,5 +1,8 @@
 """The public operations, on MXNet, NumPy, CuPy and DLPack arrays. Nothing here needs MXNet."""
 
+# ruff: noqa: F401
+# The package's own __all__ lists these.
+
 from kvstore_hvd.collectives.combining import (
     allreduce,
     allreduce_,
@@ -58,7 +61,6 @@ from kvstore_hvd.collectives.process_sets import (
     remove_process_set,
 )
 from kvstore_hvd.collectives.reductions import Adasum, Average, Max, Min, Product, Sum
-from kvstore_hvd.collectives.replica_check import check_replicas
 from kvstore_hvd.collectives.rooted import Segment, neighbor_broadcast, neighbor_reduce, reduce
 from kvstore_hvd.collectives.scattering import (
     grouped_reducescatter,
@@ -67,74 +69,3 @@ from kvstore_hvd.collectives.scattering import (
     reducescatter_async,
 )
 from kvstore_hvd.errors import CollectiveError
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "CollectiveError",
-    "Compression",
-    "Handle",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Segment",
-    "Sum",
-    "add_process_set",
-    "allgather",
-    "allgather_async",
-    "allgather_object",
-    "allreduce",
-    "allreduce_",
-    "allreduce_async",
-    "allreduce_async_",
-    "alltoall",
-    "alltoall_async",
-    "barrier",
-    "broadcast",
-    "broadcast_",
-    "broadcast_async",
-    "broadcast_async_",
-    "broadcast_object",
-    "ccl_built",
-    "check_replicas",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "grouped_allgather",
-    "grouped_allgather_async",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_allreduce_async",
-    "grouped_allreduce_async_",
-    "grouped_reducescatter",
-    "grouped_reducescatter_async",
-    "init",
-    "is_initialized",
-    "join",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "neighbor_broadcast",
-    "neighbor_reduce",
-    "poll",
-    "rank",
-    "reduce",
-    "reducescatter",
-    "reducescatter_async",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stats",
-    "stop_timeline",
-    "synchronize",
-]

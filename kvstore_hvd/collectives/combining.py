@@ -7,12 +7,12 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from kvstore_hvd.collectives import submit
+from kvstore_hvd.collectives import engine
+from kvstore_hvd.collectives.communicator import Result
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.collectives.reductions import reducing
 from kvstore_hvd.collectives.rooted import allreduce_to_replicas
-from kvstore_hvd.collectives.submit import Result, run, start
 from kvstore_hvd.control.operation import Kind, Operation
 
 _ALLREDUCE = Kind.ALLREDUCE
@@ -34,7 +34,7 @@ def allreduce(
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor)
     if replicas is not None:
         return allreduce_to_replicas(tensor, operation, name, priority, process_set, replicas, Result.NEW)
-    return run(process_set._place(name), operation, priority, [tensor], Result.NEW)[0]
+    return process_set.communicator.run(name, operation, priority, [tensor], Result.NEW)[0]
 
 
 def allreduce_(
@@ -55,12 +55,11 @@ def allreduce_(
         return allreduce_to_replicas(
             tensor, operation, name, priority, process_set, replicas, Result.IN_PLACE
         )
-    if submit.engine and isinstance(tensor, submit.engine.array_type):
+    if name is not None and engine.current and isinstance(tensor, engine.current.array_type):
         # Scripts make this call for every gradient, so it takes the shortest way.
-        coordinator, prefix, key = process_set._plain_place(name)
-        coordinator.queue.push(prefix, key, encoded, priority, tensor, tensor)
+        process_set.communicator.push(name, encoded, priority, tensor, tensor)
         return tensor
-    return start(process_set._place(name), operation, priority, [tensor], Result.IN_PLACE).wait()[0]
+    return process_set.communicator.run(name, operation, priority, [tensor], Result.IN_PLACE)[0]
 
 
 @lru_cache(maxsize=256)
@@ -83,7 +82,7 @@ def grouped_allreduce(
 ) -> list[Any]:
     """`allreduce` for a list of tensors on one device."""
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    return run(process_set._place(name), operation, priority, list(tensors), Result.NEW)
+    return process_set.communicator.run(name, operation, priority, list(tensors), Result.NEW)
 
 
 def grouped_allreduce_(
@@ -98,7 +97,7 @@ def grouped_allreduce_(
 ) -> Sequence[Any]:
     """`allreduce_` for a list of tensors on one device. Returns `tensors`."""
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    run(process_set._place(name), operation, priority, _distinct(tensors), Result.IN_PLACE)
+    process_set.communicator.run(name, operation, priority, _distinct(tensors), Result.IN_PLACE)
     return tensors
 
 
@@ -113,7 +112,7 @@ def allreduce_async(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor)
-    return start(process_set._place(name), operation, priority, [tensor], Result.NEW)._then(itemgetter(0))
+    return process_set.communicator.start(name, operation, priority, [tensor], Result.NEW).then(itemgetter(0))
 
 
 def allreduce_async_(
@@ -127,7 +126,7 @@ def allreduce_async_(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor)
-    return start(process_set._place(name), operation, priority, [tensor], Result.IN_PLACE)._then(
+    return process_set.communicator.start(name, operation, priority, [tensor], Result.IN_PLACE).then(
         itemgetter(0)
     )
 
@@ -143,7 +142,7 @@ def grouped_allreduce_async(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    return start(process_set._place(name), operation, priority, list(tensors), Result.NEW)
+    return process_set.communicator.start(name, operation, priority, list(tensors), Result.NEW)
 
 
 def grouped_allreduce_async_(
@@ -157,9 +156,9 @@ def grouped_allreduce_async_(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    return start(process_set._place(name), operation, priority, _distinct(tensors), Result.IN_PLACE)._then(
-        lambda _: tensors
-    )
+    return process_set.communicator.start(
+        name, operation, priority, _distinct(tensors), Result.IN_PLACE
+    ).then(lambda _: tensors)
 
 
 def _distinct(tensors: Sequence[Any]) -> list[Any]:

@@ -85,6 +85,10 @@ class Source:
         return self.original
 
 
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor.shape) if hasattr(tensor, "shape") else Source(tensor, written=False).spec.shape
+
+
 class Output:
     """New memory for a result, which becomes an array of the same library as `like`."""
 

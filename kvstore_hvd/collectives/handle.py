@@ -10,13 +10,12 @@ from kvstore_hvd.errors import CollectiveError
 
 _SIGNAL_CHECK_SECONDS = 0.2
 
+_unfinished: dict[Handle, Ticket] = {}
+_sweep_at = 8
+
 
 class Handle:
     """What the `*_async` functions return. Do not touch the operation's arrays until it is done."""
-
-    # The coordinator works on bare addresses, so a handle that the script drops must keep its arrays.
-    _unfinished: set[Handle] = set()  # noqa: RUF012
-    _sweep_at = 8
 
     def __init__(
         self,
@@ -30,12 +29,8 @@ class Handle:
         self._value: Any = None
         self._keep = keep
         self._error_type = error_type
-        if len(Handle._unfinished) >= Handle._sweep_at:
-            Handle._unfinished.difference_update(
-                [each for each in Handle._unfinished.copy() if each._ended()]
-            )
-            Handle._sweep_at = 2 * len(Handle._unfinished) + 8
-        Handle._unfinished.add(self)
+        if ticket:
+            _keep_until_ended(self, ticket)
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
@@ -48,7 +43,7 @@ class Handle:
         """Block until the operation ends, and return what its blocking form returns."""
         while not self._ended(_SIGNAL_CHECK_SECONDS):
             pass
-        Handle._unfinished.discard(self)
+        _unfinished.pop(self, None)
         if error := self._error():
             raise self._error_type(error)
         if self._result:
@@ -61,11 +56,22 @@ class Handle:
     def _error(self) -> str:
         return self._ticket.error() if self._ticket else ""
 
-    def _then(self, convert: Callable[[Any], Any]) -> Handle:
+    def then(self, convert: Callable[[Any], Any]) -> Handle:
+        """For the package, before it hands the handle out: pass the result through `convert`."""
         earlier = self._result
         assert earlier
         self._result = lambda: convert(earlier())
         return self
+
+
+def _keep_until_ended(handle: Handle, ticket: Ticket) -> None:
+    """The coordinator works on bare addresses, so a handle that the script drops must keep its arrays."""
+    global _sweep_at
+    if len(_unfinished) >= _sweep_at:
+        for ended in [each for each, its_ticket in _unfinished.copy().items() if its_ticket.wait(0)]:
+            _unfinished.pop(ended, None)
+        _sweep_at = 2 * len(_unfinished) + 8
+    _unfinished[handle] = ticket
 
 
 def poll(handle: Handle) -> bool:

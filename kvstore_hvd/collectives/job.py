@@ -12,7 +12,6 @@ from kvstore_hvd.collectives.process_sets import (
     global_process_set,
     restart_numbering,
 )
-from kvstore_hvd.collectives.submit import start_empty
 from kvstore_hvd.control.operation import Kind, Operation
 from kvstore_hvd.runtime import session
 
@@ -73,7 +72,7 @@ def cross_size() -> int:
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Wait until every rank of the set has called this, or has joined."""
-    start_empty(process_set._internal_place("hvd.barrier()"), Operation(Kind.BARRIER)).wait()
+    process_set.communicator.internal.start_empty("hvd.barrier()", Operation(Kind.BARRIER)).wait()
 
 
 def join() -> int:
@@ -84,14 +83,13 @@ def join() -> int:
     runtime = session.current()
     session.settle()
     runtime.finish_pending()
-    place = global_process_set._internal_place("hvd.join()")
+    world = global_process_set.communicator
     handles = [
-        start_empty(place._replace(coordinator=each), Operation(Kind.JOIN)) for each in runtime.coordinators
+        each.start_empty("hvd.join()", Operation(Kind.JOIN)) for each in (world.internal, world.express)
     ]
-    for handle in handles:
-        handle.wait()
+    last, _ = [handle.wait() for handle in handles]
     restart_numbering()
-    return runtime.main.executor.last_to_join
+    return last
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_hvd.collectives import submit
+from kvstore_hvd.collectives import engine
+from kvstore_hvd.collectives.communicator import Result
+from kvstore_hvd.collectives.foreign import shape_of
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
-from kvstore_hvd.collectives.submit import Place, Result, run, shape_of, start, start_ragged
-from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.operation import Kind, Operation
 
 
@@ -25,7 +25,7 @@ def broadcast(
 ) -> Any:
     """A new array with the values that `tensor` has on `root_rank`, a global rank."""
     operation = broadcasting(root_rank, process_set)
-    return run(process_set._place(name), operation, priority, [tensor], Result.NEW)[0]
+    return process_set.communicator.run(name, operation, priority, [tensor], Result.NEW)[0]
 
 
 def broadcast_(
@@ -37,7 +37,7 @@ def broadcast_(
 ) -> Any:
     """Like `broadcast`, in place. Returns `tensor`."""
     operation = broadcasting(root_rank, process_set)
-    return run(process_set._place(name), operation, priority, [tensor], Result.IN_PLACE)[0]
+    return process_set.communicator.run(name, operation, priority, [tensor], Result.IN_PLACE)[0]
 
 
 def broadcast_async(
@@ -48,7 +48,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     operation = broadcasting(root_rank, process_set)
-    return start(process_set._place(name), operation, priority, [tensor], Result.NEW)._then(itemgetter(0))
+    return process_set.communicator.start(name, operation, priority, [tensor], Result.NEW).then(itemgetter(0))
 
 
 def broadcast_async_(
@@ -59,13 +59,13 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     operation = broadcasting(root_rank, process_set)
-    return start(process_set._place(name), operation, priority, [tensor], Result.IN_PLACE)._then(
+    return process_set.communicator.start(name, operation, priority, [tensor], Result.IN_PLACE).then(
         itemgetter(0)
     )
 
 
 def broadcasting(root_rank: int, process_set: ProcessSet) -> Operation:
-    return Operation(Kind.BROADCAST, root=process_set._check_root(root_rank))
+    return Operation(Kind.BROADCAST, root=process_set.checked_root(root_rank))
 
 
 def allgather(
@@ -93,8 +93,8 @@ def allgather_async(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    handle = start_allgather(process_set._place(name), Operation(Kind.ALLGATHER), priority, [tensor])
-    return handle._then(lambda result: result[0][0])
+    handle = process_set.communicator.start_ragged(name, Operation(Kind.ALLGATHER), priority, [tensor])
+    return handle.then(lambda result: result[0][0])
 
 
 def grouped_allgather_async(
@@ -104,11 +104,7 @@ def grouped_allgather_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     operation = Operation(Kind.ALLGATHER, grouped=True)
-    return start_allgather(process_set._place(name), operation, priority, list(tensors))._then(itemgetter(0))
-
-
-def start_allgather(place: Place, operation: Operation, priority: int, tensors: list[Any]) -> Handle:
-    return start_ragged(place, operation, priority, tensors, lambda entry: list(map(sum, zip(*entry.rows))))
+    return process_set.communicator.start_ragged(name, operation, priority, list(tensors)).then(itemgetter(0))
 
 
 def alltoall(
@@ -132,25 +128,18 @@ def alltoall_async(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    operation = Operation(Kind.ALLTOALL, detail=_checked_splits(tensor, splits, len(process_set._members())))
+    operation = Operation(Kind.ALLTOALL, detail=_checked_splits(tensor, splits, len(process_set.members())))
 
-    def received(entry: Entry) -> list[int]:
-        return [rows[position] for rows in entry.rows]
-
-    def present(result: tuple[list[Any], Entry]) -> Any:
-        (output,), entry = result
+    def present(result: tuple[list[Any], list[Sequence[int]]]) -> Any:
+        (output,), (received,) = result
         if splits is None:
             return output
-        counts = np.array(received(entry), np.int32)
-        if submit.engine and submit.on_engine([tensor]):
-            return output, submit.engine.from_numpy(tensor, counts)
+        counts = np.array(received, np.int32)
+        if engine.current and engine.on_engine([tensor]):
+            return output, engine.current.from_numpy(tensor, counts)
         return output, counts
 
-    position = process_set._position
-    handle = start_ragged(
-        process_set._place(name), operation, priority, [tensor], lambda entry: [sum(received(entry))]
-    )
-    return handle._then(present)
+    return process_set.communicator.start_ragged(name, operation, priority, [tensor]).then(present)
 
 
 def _checked_splits(tensor: Any, splits: Any, size: int) -> tuple[int, ...]:

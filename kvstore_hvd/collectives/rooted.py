@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvstore_hvd.collectives.communicator import Name, Result
+from kvstore_hvd.collectives.engine import on_engine
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.movement import broadcasting
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.collectives.reductions import Sum, reducing
-from kvstore_hvd.collectives.submit import Place, Result, on_engine, run, start, start_empty
 from kvstore_hvd.control.operation import Kind, Operation
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.runtime import session
@@ -40,7 +41,7 @@ def reduce(
     replicas: ProcessSet | None = None,
 ) -> Any:
     """A new array with the combined tensors on `root_rank` and on the ranks in `replicas`; None elsewhere."""
-    root = process_set._check_root(root_rank)
+    root = process_set.checked_root(root_rank)
     operation = reducing(Kind.REDUCE, None, op, prescale_factor, postscale_factor)._replace(root=root)
     wanted = Result.NEW if root == session.current().rank else Result.NONE
     return _run_then_replicate(tensor, operation, name, priority, process_set, replicas, root, wanted)
@@ -55,7 +56,7 @@ def allreduce_to_replicas(
     replicas: ProcessSet,
     wanted: Result,
 ) -> Any:
-    in_both = set(process_set._members()) & set(replicas._members())
+    in_both = set(process_set.members()) & set(replicas.members())
     if not in_both:
         raise ValueError(
             f"The replicas, {replicas.ranks}, need a rank of the process set, {process_set.ranks}, to "
@@ -76,30 +77,30 @@ def _run_then_replicate(
 ) -> Any:
     _check_replicas(replicas, sender)
     if replicas is None or not replicas.included():
-        return run(process_set._place(name), operation, priority, [tensor], wanted)[0]
+        return process_set.communicator.run(name, operation, priority, [tensor], wanted)[0]
 
     onward_name, result = None if name is None else f"{name} (to the replicas)", None
     if process_set.included():
         try:
-            (result,) = run(process_set._place(name), operation, priority, [tensor], wanted)
+            (result,) = process_set.communicator.run(name, operation, priority, [tensor], wanted)
         except CollectiveError:
-            _first_failure([_call_off(replicas._place(onward_name))])
+            _first_failure([_call_off(replicas, onward_name)])
             raise
     if result is not None:
         tensor, wanted = result, Result.IN_PLACE
     elif wanted is Result.NONE:
         wanted = Result.NEW
     try:
-        return run(replicas._place(onward_name), broadcasting(sender, replicas), priority, [tensor], wanted)[
-            0
-        ]
+        return replicas.communicator.run(
+            onward_name, broadcasting(sender, replicas), priority, [tensor], wanted
+        )[0]
     except CollectiveError as failure:
         raise CollectiveError(f"{failure} {_CALLED_OFF}") from None
 
 
-def _call_off(place: Place) -> Handle:
+def _call_off(process_set: ProcessSet, name: Name) -> Handle:
     """In place of a broadcast with nothing to send. Replicas that expect one fail instead of waiting."""
-    return start_empty(place, Operation(Kind.BARRIER))
+    return process_set.communicator.start_empty(name, Operation(Kind.BARRIER))
 
 
 def _first_failure(handles: list[Handle]) -> CollectiveError | None:
@@ -114,7 +115,7 @@ def _first_failure(handles: list[Handle]) -> CollectiveError | None:
 
 
 def _check_replicas(replicas: ProcessSet | None, root: int) -> None:
-    if replicas is not None and root not in replicas._members():
+    if replicas is not None and root not in replicas.members():
         raise ValueError(
             f"The replicas, {replicas.ranks}, must include the root, rank {root}, which sends them the "
             "result."
@@ -155,7 +156,7 @@ def _on_segments(
     for size, process_set, root_rank, replicas in (Segment(*segment) for segment in segments):
         if operator.index(size) < 0:
             raise ValueError(f"A segment cannot have {size} rows.")
-        root, rows = process_set._check_root(root_rank), slice(end, end + size)
+        root, rows = process_set.checked_root(root_rank), slice(end, end + size)
         end += size
         _check_replicas(replicas, root)
         set_id = process_set.process_set_id or 0
@@ -169,31 +170,31 @@ def _on_segments(
         raise ValueError(
             f"The segments have {end} rows in all, but the buffer's shape is {tuple(buffer.shape)}."
         )
-    if failure := _run_parts(buffer, _placed(first, name), priority):
-        _first_failure([_call_off(place) for place, _ in _placed(afterwards, name)])
+    if failure := _run_parts(buffer, _named(first, name), priority):
+        _first_failure([_call_off(part.process_set, each) for each, part in _named(afterwards, name)])
         raise failure
-    if failure := _run_parts(buffer, _placed(afterwards, name), priority):
+    if failure := _run_parts(buffer, _named(afterwards, name), priority):
         raise CollectiveError(f"{failure} {_CALLED_OFF}")
     return buffer
 
 
-def _placed(parts: list[_Part], name: int | str | None) -> list[tuple[Place, _Part]]:
+def _named(parts: list[_Part], name: int | str | None) -> list[tuple[Name, _Part]]:
     seen: Counter[tuple[int, ...]] = Counter()
-    placed = []
+    named: list[tuple[Name, _Part]] = []
     # MXNet works on views of one array in turn, so overlapping sets must start in the same order everywhere.
     for part in sorted(parts, key=lambda part: part.order):
         seen[part.order] += 1
         number = ".".join(map(str, (*part.order, seen[part.order])))
-        placed.append((part.process_set._place(None if name is None else f"{name} (segment {number})"), part))
-    return placed
+        named.append((None if name is None else f"{name} (segment {number})", part))
+    return named
 
 
-def _run_parts(buffer: Any, parts: list[tuple[Place, _Part]], priority: int) -> CollectiveError | None:
+def _run_parts(buffer: Any, parts: list[tuple[Name, _Part]], priority: int) -> CollectiveError | None:
     rank, handles = session.current().rank, []
-    for place, (_, _, operation, rows) in parts:
+    for name, (_, process_set, operation, rows) in parts:
         wanted = Result.NONE if operation.kind is Kind.REDUCE and operation.root != rank else Result.IN_PLACE
         if on_engine([buffer]):
-            run(place, operation, priority, [buffer[rows]], wanted)
+            process_set.communicator.run(name, operation, priority, [buffer[rows]], wanted)
         else:
-            handles.append(start(place, operation, priority, [buffer[rows]], wanted))
+            handles.append(process_set.communicator.start(name, operation, priority, [buffer[rows]], wanted))
     return _first_failure(handles)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
+from kvstore_hvd.collectives.communicator import Shape
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.collectives.reductions import Average, reducing
-from kvstore_hvd.collectives.submit import Shape, run, start
 from kvstore_hvd.control.operation import Kind, share_of_rows
 
 
@@ -24,7 +24,7 @@ def reducescatter(
 ) -> Any:
     """This rank's rows of the tensors of all ranks combined."""
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor)
-    return run(process_set._place(name), operation, priority, [tensor], _own_share(process_set))[0]
+    return process_set.communicator.run(name, operation, priority, [tensor], _own_share(process_set))[0]
 
 
 def grouped_reducescatter(
@@ -37,7 +37,7 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Any]:
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor, True)
-    return run(process_set._place(name), operation, priority, list(tensors), _own_share(process_set))
+    return process_set.communicator.run(name, operation, priority, list(tensors), _own_share(process_set))
 
 
 def reducescatter_async(
@@ -50,7 +50,7 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> Handle:
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor)
-    return start(process_set._place(name), operation, priority, [tensor], _own_share(process_set))._then(
+    return process_set.communicator.start(name, operation, priority, [tensor], _own_share(process_set)).then(
         itemgetter(0)
     )
 
@@ -65,13 +65,14 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> Handle:
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor, True)
-    return start(process_set._place(name), operation, priority, list(tensors), _own_share(process_set))
+    return process_set.communicator.start(name, operation, priority, list(tensors), _own_share(process_set))
 
 
 def _own_share(process_set: ProcessSet) -> Callable[[Shape], Shape]:
     def share(shape: Shape) -> Shape:
         if not shape:
             raise ValueError("A reducescatter needs at least one dimension. For a scalar, use allreduce.")
-        return (share_of_rows(shape[0], len(process_set._members()))[process_set._position], *shape[1:])
+        communicator = process_set.communicator
+        return (share_of_rows(shape[0], communicator.size)[communicator.position], *shape[1:])
 
     return share

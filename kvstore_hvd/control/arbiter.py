@@ -19,7 +19,7 @@ from kvstore_hvd.control.operation import Kind, Signature
 
 
 def _allows_stand_ins(signature: Signature) -> bool:
-    return signature.operation.kind in (Kind.ALLREDUCE, Kind.BARRIER) or signature.operation.sparse_rows > 0
+    return signature.operation.kind in (Kind.ALLREDUCE, Kind.BARRIER) or signature.operation.optional
 
 
 class _Asking:

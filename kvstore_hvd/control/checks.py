@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import describe_name, describe_ranks, process_set_of, ranks_in
@@ -18,15 +18,19 @@ from kvstore_hvd.control.operation import (
     Reduction,
     Signature,
     TensorSpec,
+    Term,
 )
 
 Asked = Mapping[Signature, int]  # each distinct request, to a mask of the ranks that made it
+_Aspect = Callable[[Signature], object]
 _ByMember = tuple[tuple[int, ...], ...]
 
 _FUSIBLE = (Kind.ALLREDUCE, Kind.BROADCAST, Kind.ALLGATHER)
 
 
 def logical_tensors(signature: Signature) -> tuple[TensorSpec, ...]:
+    if not signature.operation.kind.moves_tensors:
+        return ()
     return signature.tensors[:1] if signature.operation.copies > 1 else signature.tensors
 
 
@@ -44,14 +48,9 @@ def _shapes(signature: Signature) -> str:
     return _listed([str(shape).replace("'", "") for shape in shapes])
 
 
-_LOADS = "number of times that optimizer states were loaded"
-_REMEDIES = {_LOADS: "Load them on every rank, or call hvd.broadcast_optimizer_state() after loading on one"}
-
-# In the order in which a difference explains the most.
-_ASPECTS: dict[str, Callable[[Signature], object]] = {
-    "storage type": lambda s: "row_sparse" if s.operation.sparse_rows else "dense",
+# In the order in which a difference explains the most. The callers' own terms come before these.
+_ASPECTS: dict[str, _Aspect] = {
     "operation": lambda s: str(s.operation.kind),
-    "threshold of 2bit compression": lambda s: s.operation.two_bit_threshold or "unset",
     "number of tensors": lambda s: len(logical_tensors(s)),
     "dtype": lambda s: _listed([tensor.dtype.name for tensor in logical_tensors(s)]),
     "shape": _shapes,
@@ -63,18 +62,22 @@ _ASPECTS: dict[str, Callable[[Signature], object]] = {
     "postscale factor": lambda s: repr(s.operation.postscale),
     "compression": lambda s: "fp16" if s.operation.half_on_wire else "none",
     "process set": lambda s: () if s.operation.kind is Kind.ALLTOALL else s.operation.detail,
-    "number of rows": lambda s: s.operation.sparse_rows,
-    _LOADS: lambda s: s.operation.state_loads,
 }
 
 
 def comparable(signature: Signature) -> tuple[object, ...]:
     """What must be equal on all ranks."""
-    return tuple(aspect(signature) for aspect in _ASPECTS.values())
+    return signature.operation.terms, *(aspect(signature) for aspect in _ASPECTS.values())
+
+
+def _value_of(term: Term, signature: Signature) -> str:
+    return next((own.value for own in signature.operation.terms if own.title == term.title), term.otherwise)
 
 
 def _disagreement(asked: Asked) -> str:
-    for title, aspect in _ASPECTS.items():
+    terms = {term.title: term for signature in asked for term in signature.operation.terms}
+    aspects: dict[str, _Aspect] = {title: partial(_value_of, term) for title, term in terms.items()}
+    for title, aspect in {**aspects, **_ASPECTS}.items():
         ranks_by_value: dict[object, int] = {}
         for signature, ranks in asked.items():
             value = aspect(signature)
@@ -82,7 +85,7 @@ def _disagreement(asked: Asked) -> str:
         if len(ranks_by_value) > 1:
             by_lowest_rank = sorted(ranks_by_value.items(), key=lambda item: item[1] & -item[1])
             values = " but ".join(f"{value} on {describe_ranks(ranks)}" for value, ranks in by_lowest_rank)
-            remedy = _REMEDIES.get(title, "Make the same call on every rank")
+            remedy = (title in terms and terms[title].remedy) or "Make the same call on every rank"
             return f"the ranks disagree. The {title} is {values}. {remedy}"
     return ""
 
@@ -106,7 +109,7 @@ def invalidity(signature: Signature) -> str:
 
 def failure(name: bytes, operation: Operation, reason: str, absent: int) -> Entry:
     what = describe_name(name, operation.label)
-    subject = f"The {operation.kind} of {what}" if operation.kind < Kind.BARRIER else what
+    subject = f"The {operation.kind} of {what}" if operation.kind.moves_tensors else what
     message = f"{subject} failed: {reason}."
     return Entry(
         name,
@@ -134,8 +137,10 @@ def agree(
     if problem:
         return failure(name, op, problem, absent)
 
-    devices: _ByMember = ()
-    rows: _ByMember = ()
+    devices: _Aspect = Callable[[Signature], object]
+_ByMember = ()
+    rows: _Aspect = Callable[[Signature], object]
+_ByMember = ()
     if own_gpus(first):
         users = [(own_gpus(signature), ranks) for signature, ranks in asked.items()]
         users += [(gpus_of(rank), 1 << rank) for rank in ranks_in(absent)]
@@ -167,7 +172,8 @@ def make_entry(
     signature: Signature,
     fuse_groups: bool,
     devices: _ByMember,
-    rows: _ByMember = (),
+    rows: _Aspect = Callable[[Signature], object]
+_ByMember = (),
     absent: int = 0,
 ) -> Entry:
     op, tensors = signature.operation, logical_tensors(signature)
@@ -178,9 +184,7 @@ def make_entry(
     process_set = process_set_of(name)
     dtypes = {tensor.dtype for tensor in tensors}
     if op.kind in _FUSIBLE and len(dtypes) == 1 and (fuse_groups or not op.grouped):
-        fusion_class = _class_of(
-            (process_set, op[: Operation._fields.index("grouped")], *dtypes, devices, absent)
-        )
+        fusion_class = _class_of((process_set, op.arithmetic, *dtypes, devices, absent))
     else:
         fusion_class = _class_of(name)
     return Entry(

@@ -7,7 +7,7 @@ from itertools import groupby
 
 GLOBAL_SET = 0
 
-# The spaces of the bare collectives. Each store and trainer has one of its own.
+# The spaces of the bare collectives. A caller may make more.
 NAMED = "named"
 UNNAMED = "unnamed"
 # Begins the spaces of exchanges that the package makes for itself.
@@ -43,7 +43,7 @@ def describe_name(name: bytes, label: str = "") -> str:
     elif space.startswith(INTERNAL):
         text = label or key.strip("'")
     else:
-        text = f"parameter '{label}' of {space}" if label else f"key {key} of {space}"
+        text = f"{label or f'key {key}'} of {space}"
     return text if process_set == GLOBAL_SET else f"{text} in process set {process_set}"
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 import marshal
 import math
+import operator
 from array import array
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 CPU = -1  # a device is this, or a CUDA device number
 
@@ -42,11 +43,16 @@ class Kind(enum.IntEnum):
     ALLTOALL = 3
     REDUCESCATTER = 4
     REDUCE = 5
-    # The rest carry no tensors.
-    BARRIER = 6
-    JOIN = 7
-    ADD_PROCESS_SET = 8
-    REMOVE_PROCESS_SET = 9
+    # The rest move no tensors.
+    POLL = 6  # a rank may hold some, to base its vote on
+    BARRIER = 7
+    JOIN = 8
+    ADD_PROCESS_SET = 9
+    REMOVE_PROCESS_SET = 10
+
+    @property
+    def moves_tensors(self) -> bool:
+        return self < Kind.POLL
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -69,6 +75,15 @@ class Reduction(enum.IntEnum):
     AVERAGE_OF_ACTIVE = 6  # does not count the ranks that have joined
 
 
+class Term(NamedTuple):
+    """Something that a caller needs to be equal on all ranks, although it means nothing to the exchange."""
+
+    title: str
+    value: str
+    otherwise: str = "unset"  # what a rank without this term is said to have
+    remedy: str = ""
+
+
 class Operation(NamedTuple):
     kind: Kind
     reduction: Reduction = Reduction.SUM
@@ -80,13 +95,36 @@ class Operation(NamedTuple):
     grouped: bool = False
     detail: tuple[int, ...] = ()  # an alltoall's splits, a new process set's ranks or an old one's id
     label: str = ""  # what messages call the tensor, where its key would say too little
-    sparse_rows: int = 0  # marks the allgather of a sparse gradient with this many rows in all
-    state_loads: int = 0  # how often optimizer states were loaded; replicas drift if the ranks differ
-    two_bit_threshold: float = 0.0  # the tensors are codes, which each rank decodes with this
+    optional: bool = False  # ranks that have joined stand in for it, as they do for any allreduce or barrier
+    terms: tuple[Term, ...] = ()
 
     def encode(self) -> bytes:
-        plain = (int(self.kind), int(self.reduction), *self[2:])
+        # As built-in types: marshal would take a NumPy scalar for a string of bytes.
+        plain: Any = (
+            *map(operator.index, (self.kind, self.reduction, self.root)),
+            *map(float, (self.prescale, self.postscale)),
+            bool(self.half_on_wire),
+            operator.index(self.copies),
+            bool(self.grouped),
+            tuple(map(operator.index, self.detail)),
+            self.label.encode(errors="backslashreplace").decode(),
+            self.optional,
+            tuple(map(tuple, self.terms)),
+        )
         return marshal.dumps(plain, 2)  # version 2 gives equal bytes for equal values
+
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        """What operations must have in common to share a batch."""
+        return (
+            self.kind,
+            self.reduction,
+            self.root,
+            self.prescale,
+            self.postscale,
+            self.half_on_wire,
+            self.copies,
+        )
 
     def wire_dtype(self, dtype: DType) -> DType:
         """The type in which tensors of `dtype` are packed and combined."""
@@ -155,7 +193,7 @@ def decode_signature(encoded: bytes) -> Signature:
 @lru_cache(maxsize=1024)
 def _decode_operation(encoded: bytes) -> Operation:
     kind, reduction, *rest = marshal.loads(encoded)
-    return Operation(Kind(kind), Reduction(reduction), *rest)
+    return Operation(Kind(kind), Reduction(reduction), *rest)._replace(terms=tuple(map(Term._make, rest[-1])))
 
 
 def share_of_rows(rows: int, size: int) -> list[int]:

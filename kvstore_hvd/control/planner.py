@@ -11,7 +11,7 @@ from kvstore_hvd.control.cache import ResponseCache, set_bits
 from kvstore_hvd.control.fusion import fuse, traits_of
 from kvstore_hvd.control.messages import Tuning
 from kvstore_hvd.control.names import count_ranks
-from kvstore_hvd.control.operation import Kind, Reduction
+from kvstore_hvd.control.operation import Reduction
 
 _MOST_PLANS = 256
 _MOST_PLANNED_ENTRIES = 100_000
@@ -45,8 +45,8 @@ class Planner:
     def for_entries(self, entries: Sequence[Entry]) -> list[Batch]:
         # Failures go first and process sets change last, so a batch never outlives its process set.
         failures = [[entry] for entry in entries if entry.error]
-        data = [entry for entry in entries if not entry.error and entry.operation.kind < Kind.BARRIER]
-        others = [[entry] for entry in entries if not entry.error and entry.operation.kind >= Kind.BARRIER]
+        data = [entry for entry in entries if not entry.error and entry.operation.kind.moves_tensors]
+        others = [[entry] for entry in entries if not entry.error and not entry.operation.kind.moves_tensors]
         fused = (
             [data] if len(data) == 1 else [[data[i] for i in part] for part in self._fuse(traits_of(data))]
         )

@@ -1,13 +1,13 @@
-"""The MXNet front end: the only part of the package that imports mxnet."""
+"""The MXNet front end: the only part of the package that imports mxnet.
 
-_registered = False
+It says what a Trainer, Module, optimizer or store holds, and hands that to `training`.
+"""
+
+import functools
+from importlib import import_module
 
 
+@functools.cache
 def register() -> None:
     """Make 'horovod' a store type. The start-up hook calls this once mxnet is imported."""
-    global _registered
-    if not _registered:
-        from kvstore_hvd.mx import patches
-
-        patches.install()
-        _registered = True
+    import_module("kvstore_hvd.mx.install").install()

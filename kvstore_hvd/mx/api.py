@@ -2,10 +2,10 @@
 
 import mxnet  # noqa: F401  # first, so that the start-up hook finds the modules below unimported
 
-from kvstore_hvd.mx.distributed import DistributedOptimizer, DistributedTrainer
-from kvstore_hvd.mx.optimizer_state import broadcast_optimizer_state
-from kvstore_hvd.mx.parameter_sync import broadcast_parameters
+from kvstore_hvd.mx.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
 from kvstore_hvd.mx.sync_batch_norm import SyncBatchNorm
+from kvstore_hvd.mx.trainer import DistributedTrainer
 
 __all__ = [
     "DistributedOptimizer",

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from kvstore_hvd._native import describe_ndarray
-from kvstore_hvd.mx.engine import NDArray, duplicate
+from kvstore_hvd.mx.arrays import NDArray, duplicate
 
 Arrays = list[Any]  # one for each device
 

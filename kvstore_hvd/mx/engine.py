@@ -1,78 +1,53 @@
-"""Connects the native engine op to this MXNet, and hides the differences between 1.9 and 2.0."""
+"""Connects the native engine op and the collectives to this MXNet."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import mxnet as mx
-from mxnet.base import _LIB, check_call
 
 from kvstore_hvd import _native
-from kvstore_hvd.collectives import submit
+from kvstore_hvd.collectives import engine
 from kvstore_hvd.collectives.foreign import gpu_support
+from kvstore_hvd.control.operation import CPU
 from kvstore_hvd.errors import CollectiveError
-
-NDArray = mx.nd.NDArray
-
-# The native code's names, and the symbols to try for each.
-_SYMBOLS = {
-    "push": ["MXEnginePushAsyncND"],
-    "shallow_copy": ["MXShallowCopyNDArray"],
-    "free": ["MXNDArrayFree"],
-    "shape": ["MXNDArrayGetShapeEx64", "MXNDArrayGetShape64"],
-    "dtype": ["MXNDArrayGetDType"],
-    "storage_type": ["MXNDArrayGetStorageType"],
-    "context": ["MXNDArrayGetContext"],
-    "data": ["MXNDArrayGetData"],
-    "to_dlpack": ["MXNDArrayToDLPack"],
-    "free_dlpack": ["MXNDArrayCallDLPackDeleter"],
-    "last_error": ["MXGetLastError"],
-    "chunk_is_blocked": ["_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"],
-    "unblock_chunk": ["_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv"],
-    "unblocked_copy": ["_ZNK5mxnet7NDArray15Reorder2DefaultEv"],
-}
+from kvstore_hvd.mx import arrays, compat
+from kvstore_hvd.mx.arrays import ExchangeError, NDArray
+from kvstore_hvd.mx.self_test import test_unless_known
 
 
-class ExchangeError(mx.MXNetError, CollectiveError):
-    """A failure that is raised from a call rather than from reading an array. It is caught as either."""
-
-
-class MxnetEngine:
+class _MxnetEngine:
     array_type: type = NDArray
     error_type: type[Exception] = ExchangeError
-
-    def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
-        # Under the legacy rules a 0 in a shape means "unknown", and () means no shape at all.
-        with mx.np_shape(True) if not shape or 0 in shape else contextlib.nullcontext():
-            handle = mx.nd.ndarray._new_alloc_handle(shape, like.context, True, like.dtype)
-        return type(like)(handle) if like.stype == "default" else NDArray(handle)
+    empty = staticmethod(arrays.empty)
 
     def address(self, new_array: Any) -> int:
-        pointer = ctypes.c_void_p()
-        check_call(_LIB.MXNDArrayGetData(new_array.handle, ctypes.byref(pointer)))
-        return pointer.value or 0
+        return compat.address_of(new_array)
 
     def from_numpy(self, like: Any, values: Any) -> Any:
         array = mx.nd.array(values, mx.cpu(), values.dtype)
         return array if type(like) is NDArray else array.as_np_ndarray()
 
+    def on_host(self, array: Any) -> Any:
+        return array if arrays.describe(array)[1] == CPU else arrays.duplicate(array, mx.cpu())
 
-ENGINE = MxnetEngine()
+    def whole_value(self, value: Any) -> Any:
+        if not isinstance(value, mx.gluon.Parameter):
+            return value
+        # A sparse parameter holds only the rows last pulled, and a deferred one nothing.
+        return (
+            None
+            if compat.storage_of(value) != "default" or compat.is_deferred(value)
+            else value.list_data()[0]
+        )
 
 
 def bind() -> None:
-    version = ctypes.c_int()
-    check_call(_LIB.MXGetVersion(ctypes.byref(version)))
-    addresses = {}
-    for name, symbols in _SYMBOLS.items():
-        if function := next(filter(None, (getattr(_LIB, symbol, None) for symbol in symbols)), None):
-            addresses[name] = ctypes.cast(function, ctypes.c_void_p).value or 0
-    _native.bind_mxnet(version.value, NDArray, addresses, _prepare_gpu)
-    submit.engine = ENGINE
+    _native.bind_mxnet(
+        compat.native_version(), NDArray, compat.native_functions(), test_unless_known, _prepare_gpu
+    )
+    engine.current = _MxnetEngine()
     if exits := sys.modules.get("kvstore_hvd.runtime.exits"):  # the job started before MXNet was imported
         exits.run_first_at_exit()
 
@@ -82,33 +57,3 @@ def _prepare_gpu() -> None:
         gpu_support()
     except CollectiveError as error:
         raise ExchangeError(str(error)) from error
-
-
-def empty_like(array: Any) -> Any:
-    return ENGINE.empty(array, array.shape)
-
-
-def classic(array: Any) -> Any:
-    """The same memory as an `mx.nd` array, whose operators work in both of MXNet's modes."""
-    return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
-
-
-def copy_into(source: Any, target: Any) -> None:
-    if source is not target:
-        with unrecorded():
-            classic(source).copyto(classic(target))
-
-
-def duplicate(array: Any) -> Any:
-    """A dense copy."""
-    copy = empty_like(array)
-    copy_into(array, copy)
-    return copy
-
-
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """Keeps our own operators out of the graph that autograd, or MXNet 2's hybridize, is recording."""
-    tracing = getattr(mx, "_deferred_compute", None)
-    with mx.autograd.pause(), tracing.context(False) if tracing else contextlib.nullcontext():
-        yield

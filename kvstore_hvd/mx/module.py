@@ -1,109 +1,255 @@
-"""A Module's exchanges: the first weights and aux states, the gradients, and the aux states of each step."""
+"""Hands a Module's parameters and optimizer to a replica."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import mxnet as mx
-import numpy as np
+from kvstore_hvd.mx import arrays, compat
+from kvstore_hvd.mx.compat import InsideModule, attached, patch
+from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
+from kvstore_hvd.mx.optimizer import OptimizerUpdate
+from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, claim, is_ours
+from kvstore_hvd.training.exchange import Exchange
+from kvstore_hvd.training.first_weights import FirstWeights
+from kvstore_hvd.training.parameters import Parameter, Role, Table
+from kvstore_hvd.training.replica import Replica
 
-from kvstore_hvd.collectives.parameters import in_agreed_order
-from kvstore_hvd.mx.engine import copy_into, duplicate
-from kvstore_hvd.mx.parameter_sync import send_arrays
-from kvstore_hvd.mx.replica import Replica, zero
-from kvstore_hvd.mx.store import Horovod
+Method = Callable[..., Any]
 
 
-class ModuleReplica(Replica):
-    store: Horovod
+class ModuleAdapter:
+    """Modules that borrow the owner's optimizer, as buckets do, share this. The owner has every parameter."""
 
-    def __init__(self, store: Horovod) -> None:
-        super().__init__(store._channel, store)
-
-    def updaters(self, module: Any) -> list[Any]:
-        return [self.store._updater if module._update_on_kvstore else module._updater]
-
-    def init_optimizer(self, module: Any, run: Callable[[], None]) -> None:
-        """`run` is Module's own method, which scales gradients by one over the group's batch size."""
-        group = module._exec_group
-        own_batch = group.batch_size
-        group.batch_size = int(self.channel.count("the batch size", [own_batch])[0])
-        try:
-            run()
-        finally:
-            group.batch_size = own_batch
-        self.send_weights(module)
-
-    def send_weights(self, module: Any) -> None:
-        module.get_params()  # brings the host copies up to date
-        group = module._exec_group
-        for kind, host_copies, names, device_arrays in (
-            ("#", module._arg_params, group.param_names, group.param_arrays),
-            ("aux #", module._aux_params, group.aux_names, group.aux_arrays),
-        ):
-            for number, index in enumerate(_agreed_order(tuple(names))):
-                name, arrays = names[index], device_arrays[index]
-                value = duplicate(host_copies[name]).as_in_context(arrays[0].context)
-                send_arrays(self.channel.space.prefix, f"{kind}{number}", name, [value], 0, detached=False)
-                for array in (host_copies[name], *arrays):
-                    copy_into(value, array)
-                if module._update_on_kvstore and host_copies is module._arg_params:
-                    stype = arrays[0].stype
-                    self.store._keep(name, arrays[0] if stype == "default" else value, stype)
-
-    def update(self, module: Any, bucket: Any = None) -> None:
-        """With a `bucket`, `module` is the default bucket, which has every parameter."""
-        self.channel.check()
-        if module._update_on_kvstore:
-            self.store._agree_on_states(self.channel, lambda: _names_by_key(module._exec_group.param_names))
-        module._params_dirty = True
-        group = module._exec_group
-        names = group.param_names
-        gradients = group.grad_arrays if bucket is None else self._bucket_gradients(group, bucket._exec_group)
-        trained = [
-            each for each in enumerate(_agreed_order(tuple(names))) if gradients[each[1]][0] is not None
+    def __init__(self, owner: Any, exchange: Exchange, store: Horovod | None, groups: int = 0) -> None:
+        self._owner = InsideModule(owner)
+        self._stored = store.stored if store and self._owner.on_store else None
+        group, devices = self._owner.group, len(self._owner.group.contexts)
+        self._weights = [
+            Parameter(
+                name,
+                functools.partial(self._values, name, index),
+                functools.partial(self._gradients, name),
+                [name] if self._stored else range(index * devices, (index + 1) * devices),
+            )
+            for index, name in enumerate(group.param_names)
         ]
-        # Sparse sums block, so they go last.
-        for number, index in sorted(trained, key=lambda each: gradients[each[1]][0].stype != "default"):
-            self.channel.sum(f"#{number}", gradients[index], gradients[index], -index, names[index])
-        if module._update_on_kvstore:
-            for name, weights, each in zip(names, group.param_arrays, gradients):
-                if each[0] is not None:
-                    self.store._update(name, each[0])
-                    self.store.pull(name, weights)
-        else:
-            mx.model._update_params(group.param_arrays, gradients, module._updater, len(module._context))
-        aux_arrays = (group.aux_arrays[index] for index in _agreed_order(tuple(group.aux_names)))
-        if statistics := [arrays for arrays in aux_arrays if np.dtype(arrays[0].dtype).kind == "f"]:
-            self.channel.average_statistics(statistics)
-        self.end_step(lambda: _checked_weights(group))
+        aux_states = [
+            Parameter(name, functools.partial(self._aux_values, index), role=Role.STATISTIC)
+            for index, name in enumerate(group.aux_names)
+        ]
+        table = Table([*self._weights, *aux_states], self._weights)
+        update = OptimizerUpdate(self._updaters, table, on_a_store=bool(store))
+        first = FirstWeights(exchange, table, likely_equal=True) if store else None
+        self.replica = Replica(exchange, table, update, first, groups)
+        self._in_use = _gradients_by_name(group)
+        if self._stored:
+            self._stored.model = self
+        compat.attach(owner, self)
 
-    def _bucket_gradients(self, default: Any, bucket: Any) -> list[Any]:
+    def __deepcopy__(self, memo: object) -> ModuleAdapter:
+        return self
+
+    def _values(self, name: str, index: int) -> list[Any]:
+        copies = self._owner.group.param_arrays[index]
+        return [self._stored.values[name]] if self._stored and copies[0].stype != "default" else copies
+
+    def _aux_values(self, index: int) -> list[Any]:
+        return self._owner.group.aux_arrays[index]
+
+    def _gradients(self, name: str) -> list[Any] | None:
+        return self._in_use.get(name)
+
+    def _updaters(self) -> list[Any]:
+        return (
+            [self._stored.updater]
+            if self._stored
+            else [self._owner.updater] * len(self._owner.group.contexts)
+        )
+
+    def send_weights(self) -> None:
+        """All ranks wait here."""
+        first, stored, group = self.replica.first_weights, self._stored, self._owner.group
+        if not first:
+            return
+        host_weights, _ = self._owner.of.get_params()
+        if stored:
+            for name, (array, *_) in zip(group.param_names, group.param_arrays):
+                dense = array.stype == "default"
+                stored.keep(
+                    name, array if dense else arrays.duplicate(host_weights[name], array.context), array.stype
+                )
+        first.send_changed(list(self.replica.table))
+        self._refresh_copies()
+
+    def before_training(self) -> bool:
+        """Returns whether weights have changed."""
+        first = self.replica.first_weights
+        if changed := bool(first and first.before_training()):
+            self._refresh_copies()
+        return changed
+
+    def _refresh_copies(self) -> None:
+        for parameter, copies in zip(self._weights, self._owner.group.param_arrays):
+            for array in copies if copies[0].stype != "default" else ():
+                arrays.copy_into((parameter.values() or copies)[0], array)
+        self._owner.host_is_stale = True
+        self._owner.of.get_params()
+
+    def step(self, module: Any, in_a_bucket: bool = False) -> None:
+        self.replica.exchange.check()
+        self._in_use = _gradients_by_name(InsideModule(module).group)
+        if in_a_bucket:
+            self._add_other_ranks_buckets()
+        InsideModule(module).host_is_stale = self._owner.host_is_stale = True
+        self.replica.sum_gradients()
+        self.replica.agree()
+        trained = self.replica.trained()
+        if self._stored:
+            self._stored.prepare_all(trained)
+        self.replica.update(trained)
+        self.replica.finish()
+
+    def _add_other_ranks_buckets(self) -> None:
         """A parameter that only other ranks' buckets use gets zeros here. One that none uses is skipped."""
-        own, names = dict(zip(bucket.param_names, bucket.grad_arrays)), default.param_names
-        order = _agreed_order(tuple(names))
-        users = self.channel.count("the buckets' parameters", [names[index] in own for index in order])
-        gradients: list[Any] = [[None]] * len(names)
-        for index, count in zip(order, users):
-            if count:
-                gradients[index] = own.get(names[index], default.grad_arrays[index])
-                if names[index] not in own and gradients[index][0] is not None:
-                    zero(gradients[index])
-        return gradients
+        names, spare = [each.name for each in self.replica.table], _gradients_by_name(self._owner.group)
+        users = self.replica.exchange.count(
+            "the buckets' parameters", [name in self._in_use for name in names]
+        )
+        for name, count in zip(names, users):
+            if count and name not in self._in_use:
+                self._in_use[name] = spare[name]
+                for array in spare[name]:
+                    arrays.zero(array)
 
 
-@functools.lru_cache(maxsize=64)
-def _agreed_order(names: tuple[str, ...]) -> list[int]:
-    """Indices into `names`. Symbols are numbered as they are made, so the ranks' names may differ."""
-    return [index for _, index in in_agreed_order([(name, index) for index, name in enumerate(names)])]
+def _gradients_by_name(group: Any) -> dict[str, list[Any]]:
+    return {
+        name: each for name, each in zip(group.param_names, group.grad_arrays or ()) if each[0] is not None
+    }
 
 
-def _names_by_key(names: list[str]) -> dict[str, str]:
-    return {f"#{number}": names[index] for number, index in enumerate(_agreed_order(tuple(names)))}
+@patch("mod.module._create_kvstore", when=is_ours)
+def _create_kvstore(_: Method, store: Horovod, _devices: int, weights: Any) -> tuple[Horovod, bool]:
+    return store, asked_to_update_on_store() or any(each.stype != "default" for each in weights.values())
 
 
-def _checked_weights(group: Any) -> list[tuple[str, Any]]:
-    pairs = zip([*group.param_names, *group.aux_names], [*group.param_arrays, *group.aux_arrays])
-    return [(name, arrays[0]) for name, arrays in pairs if arrays[0].stype == "default"]
+@patch("mod.module._initialize_kvstore", when=is_ours)
+def _initialize_kvstore(*_: Any, **__: Any) -> None:
+    """`ModuleAdapter.send_weights` follows."""
+
+
+@patch("mod.Module.init_optimizer")
+def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) -> None:
+    call, inside = inspect.signature(original).bind(module, *args, **kwargs), InsideModule(module)
+    if not module.params_initialized or (
+        module.optimizer_initialized and not call.arguments.get("force_init")
+    ):
+        if attached(module):  # a second fit(), which may have set other weights
+            attached(module).send_weights()
+        original(module, *args, **kwargs)
+        return
+    store: Any = call.arguments.get("kvstore")
+    optimizer: Any = call.arguments.get("optimizer")
+    own_batch = inside.group.batch_size
+    averages = isinstance(optimizer, DistributedOptimizer)
+    compat.attach(module, None)
+    if is_ours(store):
+        call.arguments["kvstore"] = store = claim(store)
+        if not averages:  # Module divides by this
+            inside.group.batch_size = int(store.exchange.count("the batch size", [own_batch])[0])
+    states, inside.states_to_load = inside.states_to_load, None
+    try:
+        original(*call.args, **call.kwargs)
+    finally:
+        inside.group.batch_size = own_batch
+    if is_ours(store):
+        ModuleAdapter(module, store.exchange, store).send_weights()
+    elif averages and inside.store is None and (exchange := optimizer.open_for_a_model()):
+        ModuleAdapter(module, exchange, None, optimizer.averaging.groups)
+    if states:
+        module.load_optimizer_states(states)
+
+
+@patch("mod.Module.borrow_optimizer")
+def _borrow_optimizer(original: Method, module: Any, shared_module: Any) -> None:
+    original(module, shared_module)
+    compat.attach(module, attached(shared_module))
+
+
+@patch("mod.Module.forward", when=attached)
+def _forward(original: Method, module: Any, data_batch: Any, is_train: bool | None = None) -> None:
+    if is_train:  # without the word, this may be one rank evaluating alone
+        attached(module).before_training()
+    original(module, data_batch, is_train)
+
+
+@patch("mod.Module.backward", when=attached)
+def _backward(original: Method, module: Any, out_grads: Any = None) -> None:
+    if attached(module).before_training():
+        for executor in InsideModule(module).group.execs:
+            executor.forward(is_train=True)  # again, on the batch that it still holds
+    original(module, out_grads)
+
+
+@patch("mod.Module.update", when=attached)
+def _update(_: Method, module: Any) -> None:
+    attached(module).step(module)
+
+
+@patch("mod.Module.save_optimizer_states", when=attached)
+def _save_optimizer_states(_: Method, module: Any, fname: str) -> None:
+    attached(module).replica.save_states(fname, with_optimizer=False)
+
+
+@patch("mod.Module.load_optimizer_states", when=attached)
+def _load_optimizer_states(_: Method, module: Any, fname: str) -> None:
+    attached(module).replica.load_states(fname)
+
+
+def _adapter_of_buckets(buckets: Any) -> Any:
+    return buckets.binded and attached(InsideModule(buckets).default_bucket)
+
+
+@contextlib.contextmanager
+def _in_default_bucket(buckets: Any) -> Iterator[None]:
+    inside = InsideModule(buckets)
+    current, inside.current_bucket = inside.current_bucket, inside.default_bucket
+    try:
+        yield
+    finally:
+        inside.current_bucket = current
+
+
+@patch("mod.BucketingModule.init_optimizer", when=lambda buckets: buckets.binded)
+def _init_optimizer_of_buckets(original: Method, buckets: Any, *args: Any, **kwargs: Any) -> None:
+    if adapter := _adapter_of_buckets(buckets):  # a second fit(), which may have set other weights
+        InsideModule(InsideModule(buckets).default_bucket).host_is_stale = True
+        adapter.send_weights()
+    given = inspect.signature(original).bind(buckets, *args, **kwargs).arguments
+    ours = is_ours(given.get("kvstore")) or isinstance(given.get("optimizer"), DistributedOptimizer)
+    with _in_default_bucket(buckets) if ours else contextlib.nullcontext():
+        original(buckets, *args, **kwargs)
+
+
+@patch("mod.BucketingModule.update", when=_adapter_of_buckets)
+def _update_buckets(_: Method, buckets: Any) -> None:
+    InsideModule(buckets).host_is_stale = True
+    _adapter_of_buckets(buckets).step(InsideModule(buckets).current_bucket, in_a_bucket=True)
+
+
+@patch("mod.BucketingModule.get_params", when=_adapter_of_buckets)
+def _get_params_of_buckets(original: Method, buckets: Any) -> Any:
+    with _in_default_bucket(buckets):
+        return original(buckets)
+
+
+@patch("model._create_kvstore", when=is_ours)
+def _refuse_feed_forward(*_: Any) -> None:
+    raise NotImplementedError(
+        "mx.model.FeedForward cannot use the 'horovod' store: it would scale the gradients wrongly. "
+        "Use mx.mod.Module, whose fit takes the same symbol and data."
+    )

@@ -9,14 +9,12 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from kvstore_hvd.collectives.communicator import encode
 from kvstore_hvd.collectives.process_sets import global_process_set
-from kvstore_hvd.collectives.submit import encode
-from kvstore_hvd.control.names import GLOBAL_SET, INTERNAL, space_prefix
 from kvstore_hvd.control.operation import Kind, Operation
 from kvstore_hvd.runtime import session
 
 _OPERATOR = "kvstore_hvd_sync_batch_norm"
-_SPACE = space_prefix(GLOBAL_SET, f"{INTERNAL}SyncBatchNorm")
 _SUM = encode(Operation(Kind.ALLREDUCE))
 # A layer may be called several times before one backward pass, whose order is up to the engine.
 _CALL_NUMBERS = 16
@@ -131,7 +129,7 @@ class _Operator(mx.operator.CustomOp):
         # On the CPU and on a communicator of their own, these never wait for an NCCL batch.
         table = mx.nd.stack(*rows).as_in_context(mx.cpu())
         key = f"SyncBatchNorm layer {self._properties.layer} ({stage} pass, call {self._call})"
-        session.current().side.queue.push(_SPACE, key, _SUM, 0, table, table)
+        global_process_set.communicator.express.push(key, _SUM, 0, table, table)
         return table
 
     def forward(
@@ -156,7 +154,8 @@ class _Operator(mx.operator.CustomOp):
 
     def _batch_statistics(self, x: Any, running: list[Any]) -> tuple[Any, Any]:
         # The running statistics are written by each call, so the engine runs a layer's calls in order.
-        self._call = global_process_set._next_number((_OPERATOR, self._properties.layer)) % _CALL_NUMBERS
+        calls = global_process_set.communicator.next_number((_OPERATOR, self._properties.layer))
+        self._call = calls % _CALL_NUMBERS
         count = x.size // x.shape[self._axis]
         own_mean = self._channel_sums(x) / count
         # Centred here and combined in float64, as a mean of squares in float32 can cancel to nothing.

@@ -1,191 +1,262 @@
-"""A Gluon Trainer's exchanges: the first weights, the gradients and the running statistics."""
+"""Hands a Gluon Trainer's parameters and optimizer to a replica."""
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from kvstore_hvd.collectives.parameters import in_agreed_order, named
-from kvstore_hvd.mx.channel import Channel
-from kvstore_hvd.mx.engine import copy_into, duplicate
-from kvstore_hvd.mx.first_weights import FirstWeights
-from kvstore_hvd.mx.replica import Replica, zero
+import mxnet as mx
 
-if TYPE_CHECKING:
-    from kvstore_hvd.mx.store import Horovod
+from kvstore_hvd.collectives.compression import Compression
+from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
+from kvstore_hvd.mx import arrays, compat
+from kvstore_hvd.mx.compat import attached, data_of, gradients_of, patch
+from kvstore_hvd.mx.distributed_optimizer import Averaging, DistributedOptimizer
+from kvstore_hvd.mx.optimizer import OptimizerUpdate
+from kvstore_hvd.mx.stale import StaleGradients
+from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, claim, is_ours
+from kvstore_hvd.mx.two_bit import codec_of
+from kvstore_hvd.mx.watch import before_read, watch_of
+from kvstore_hvd.training.compression import codec_for
+from kvstore_hvd.training.exchange import Exchange
+from kvstore_hvd.training.first_weights import FirstWeights
+from kvstore_hvd.training.parameters import Parameter, Role, Table, in_agreed_order, named
+from kvstore_hvd.training.replica import Replica
+
+Method = Callable[..., Any]
 
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 
 
-class Weight(NamedTuple):
-    param: Any
-    name: str
-    key: str  # the same on all ranks, whatever their names and orders
-    slot: int  # the optimizer's index
-    priority: int
+class TrainerAdapter:
+    def __init__(
+        self, trainer: Any, params: Any, exchange: Exchange, store: Horovod | None, groups: int = 0
+    ) -> None:
+        self.trainer, self.store = compat.InsideTrainer(trainer), store
+        self.stored = store.stored if store and self.trainer.store_options["update_on_kvstore"] else None
+        self.batch_size: Any = None  # of the present call of step or update
+        self.is_starting = self._has_stepped = False
+        # A parameter that layers share may be listed under several names.
+        names = {id(param): name for name, param in in_agreed_order((p[0], p) for p in named(params))[::-1]}
+        by_id = {}
+        for slot, param in enumerate(self.trainer.params):
+            if id(param) not in by_id:
+                by_id[id(param)] = self._describe(param, names[id(param)], slot), param
+        self.params: dict[Parameter, Any] = dict(by_id[id(param)] for _, param in named(params))
+        table = Table(list(self.params), [parameter for parameter, _ in by_id.values()])
+        self.update = OptimizerUpdate(self._updaters, table, self.trainer, on_a_store=bool(store))
+        self.replica = Replica(exchange, table, self.update, self._first_weights(exchange, table), groups)
+        self.stale = StaleGradients(exchange, {each: self.params[each] for each in table})
+        if self.stored:
+            self.stored.model = self
+        compat.attach(trainer, self)
 
-    @property
-    def is_statistic(self) -> bool:
-        return self.name.endswith(_STATISTICS) and self.param.grad_req == "null"
-
-
-class TrainerReplica(Replica):
-    """With a store, it also starts the ranks from rank 0's weights and averages running statistics."""
-
-    def __init__(self, trainer: Any, params: Any, channel: Channel, store: Horovod | None) -> None:
-        super().__init__(channel, store)
-        # A parameter that is shared between layers may be listed under several names.
-        pairs = list(
-            {id(param): (name, param) for name, param in reversed(in_agreed_order(named(params)))}.values()
-        )
-        keys = {id(param): f"#{position}" for position, (_, param) in enumerate(reversed(pairs))}
-        names = {id(param): name for name, param in pairs}
-        slots = {id(param): slot for slot, param in reversed(list(enumerate(trainer._params)))}
-        # The Trainer sorts by name, but the next pass needs the weights in the order of the layers.
-        in_layer_order = {id(param): param for _, param in named(params)}
-        self.weights = [
-            Weight(param, names[each], keys[each], slots[each], -position)
-            for position, (each, param) in enumerate(in_layer_order.items())
-        ]
-        self._in_key_order = sorted(self.weights, key=lambda weight: weight.key)
-        self._statistics = [weight.param for weight in self._in_key_order if store and weight.is_statistic]
-        self._dense = [weight for weight in self.weights if weight.param._stype == "default"]
-        self.first_weights = FirstWeights(
-            channel.space.prefix, self.weights if store else [], self._whole_arrays
-        )
-        self._params = trainer._params
-        self._ignored_stale = False  # in the last update
-        self._may_sum_stale = False  # the gradients hold an earlier step's sums unless backward wrote them
-
-    def __deepcopy__(self, memo: object) -> TrainerReplica:
+    def __deepcopy__(self, memo: object) -> TrainerAdapter:
         return self  # copying a net reaches its trainer, but the copy takes no part in it
 
-    def updaters(self, trainer: Any) -> list[Any]:
-        if self.store and trainer._kvstore_params["update_on_kvstore"]:
-            self.store.set_optimizer(trainer._optimizer)
-            return [self.store._updater]
-        return trainer._updaters
-
-    def slots(self) -> dict[str, int]:
-        return {weight.key: weight.slot for weight in self.weights}
-
-    def store_weights(self, trainer: Any) -> None:
-        """In place of Trainer._init_params, which one rank may reach alone: this sends nothing."""
-        assert self.store
-        for weight in self.weights if trainer._update_on_kvstore else []:
-            if (arrays := self._whole_arrays(weight)) and weight.param._stype == "default":
-                self.store._keep(weight.slot, arrays[0])
-        trainer._params_to_init = [param for param in trainer._params_to_init if param._data is None]
-
-    def _whole_arrays(self, weight: Weight) -> list[Any] | None:
-        """A sparse parameter holds only the rows last pulled, so the store has its one whole copy."""
-        param = weight.param
-        if param._stype == "default" or param._data is None:
-            return param._data
-        assert self.store
-        if weight.slot not in self.store._values or not param._hvd_stored:
-            self.store._keep(weight.slot, duplicate(param._data[0]), param._stype)
-            param._hvd_stored = True
-        return [self.store._values[weight.slot]]
-
-    def begin_step(self) -> None:
-        self.channel.check()
-        self.first_weights.on_step()
-
-    def trained(self) -> list[Weight]:
-        return [weight for weight in self.weights if weight.param.grad_req != "null"]
-
-    def sum_gradients(self, weights: list[Weight] | None = None) -> None:
-        self.begin_step()
-        sparse = []
-        for weight in self.trained() if weights is None else weights:
-            if weight.param._grad_stype == "default":
-                gradients = weight.param.list_grad()
-                self.channel.sum(weight.key, gradients, gradients, weight.priority, weight.name)
-            else:
-                sparse.append(weight)
-        # These block, so they go last, and in the order that all ranks share.
-        for weight in sorted(sparse, key=lambda weight: weight.key):
-            gradients = weight.param.list_grad()
-            self.channel.sum(weight.key, gradients, gradients, weight.priority, weight.name)
-
-    def before_summing(self, trainer: Any, ignore_stale_grad: bool | None) -> None:
-        """allreduce_grads() passes None: it is not told, so it goes by the last update."""
-        if trainer._params is not self._params:
-            raise RuntimeError(
-                "This Trainer is a copy, and a copy cannot exchange gradients. "
-                "Make a new Trainer for the copied parameters, on every rank."
-            )
-        self.begin_step()
-        if self._ignored_stale if ignore_stale_grad is None else ignore_stale_grad:
-            # A stale gradient holds the last sum, which every rank would add again.
-            for param in (weight.param for weight in self.weights):
-                if param.grad_req == "write" and param._data is not None:
-                    zero([grad for data, grad in zip(param._data, param._grad) if not data._fresh_grad])
-            self._may_sum_stale = False
-
-    def _agree_on_freshness(self) -> None:
-        """A gradient that is fresh on any rank is applied on all."""
-        weights = [w for w in self._in_key_order if w.param.grad_req != "null" and w.param._data is not None]
-        fresh = [[array._fresh_grad for array in weight.param._data] for weight in weights]
-        counts = self.channel.count(
-            "the stale gradients", [(sum(each), len(each) - sum(each)) for each in fresh]
+    def _describe(self, param: Any, name: str, slot: int) -> Parameter:
+        dense = compat.storage_of(param) == "default"
+        values = (
+            functools.partial(data_of, param) if dense else functools.partial(self._whole_copy, param, slot)
         )
-        mixed = [weight for weight, count in zip(weights, counts) if count.all()]
-        if mixed and self._may_sum_stale:
-            self.channel.fail(
-                f"The gradients of {', '.join(repr(weight.name) for weight in mixed)} were stale on some "
-                "ranks when allreduce_grads() summed them, so the sums hold old values. "
-                "Pass ignore_stale_grad=True to every update(), from the first on."
-            )
-        _mark(mixed, fresh=True)
+        role = Role.STATISTIC if name.endswith(_STATISTICS) and param.grad_req == "null" else Role.WEIGHT
+        return Parameter(name, values, functools.partial(gradients_of, param), [slot], role)
 
-    def update(self, trainer: Any, ignore_stale_grad: bool, update_locally: Callable[[], None]) -> None:
-        self.channel.check()
-        if ignore_stale_grad:
-            self._agree_on_freshness()
-        self._ignored_stale, self._may_sum_stale = ignore_stale_grad, True
-        if trainer._update_on_kvstore:
-            self._update_on_store(trainer, ignore_stale_grad)
+    def _whole_copy(self, param: Any, slot: int) -> list[Any] | None:
+        """A sparse parameter holds only the rows last pulled, so the store has its one whole copy."""
+        if data_of(param) is None or not self.stored:
+            return None
+        if slot not in self.stored.values or not watch_of(param).is_stored:
+            self.stored.keep(slot, arrays.duplicate(data_of(param)[0]), compat.storage_of(param))
+            watch_of(param).is_stored = True
+        return [self.stored.values[slot]]
+
+    def _updaters(self) -> list[Any]:
+        if self.stored and self.stored.updater is None:
+            self.stored.set_optimizer(self.trainer.optimizer)
+        return [self.stored.updater] if self.stored else self.trainer.updaters
+
+    def _first_weights(self, exchange: Exchange, table: Table) -> FirstWeights | None:
+        if not self.store:
+            return None
+        first = FirstWeights(
+            exchange, table, any(watch_of(param).was_trained for param in self.params.values())
+        )
+
+        def on_read(parameter: Parameter) -> bool:
+            return not self.is_starting and first.before_read(parameter, mx.autograd.is_recording())
+
+        for parameter, param in self.params.items():  # in place of an earlier Trainer's
+            watch_of(param).actions[FirstWeights] = functools.partial(on_read, parameter)
+        return first
+
+    def finish_step(self, ignore_stale: bool) -> None:
+        replica, batch_size = self.replica, self.batch_size
+        if batch_size is None:  # a subclass has set the scale itself
+            replica.agree()
         else:
-            update_locally()
-        if ignore_stale_grad and hasattr(trainer, "_amp_loss_scaler"):
-            _mark(self.trained(), fresh=False)  # a skipped step leaves its infinite sums marked as fresh
-        if statistics := [param._data for param in self._statistics if param._data is not None]:
-            self.channel.average_statistics(statistics)
-        self.end_step(self._checked_weights)
+            own = batch_size.asnumpy().item() if isinstance(batch_size, arrays.NDArray) else batch_size
+            mean = replica.agree(own)
+            self.update.optimizer.rescale_grad = self.trainer.scale / mean
+        self.stale.before_update(ignore_stale)
+        scaler, trained = self.trainer.loss_scaler, replica.trained()
+        if scaler is None or not scaler.has_overflow(self.trainer.params):
+            fresh = self.stale.take_fresh(trained, ignore_stale)
+            if self.stored:
+                self.stored.prepare_all(fresh)
+            replica.update(fresh)
+        elif ignore_stale:
+            self.stale.mark(trained, fresh=False)  # or the infinite sums would be added again
+        replica.finish()
+        if self.store and not self._has_stepped:
+            self._has_stepped = True
+            for param in self.params.values():
+                watch_of(param).was_trained = True
 
-    def _update_on_store(self, trainer: Any, ignore_stale_grad: bool) -> None:
-        assert self.store
-        loss_scaler = getattr(trainer, "_amp_loss_scaler", None)
-        if loss_scaler is not None and loss_scaler.has_overflow(trainer._params):
-            return
-        weights = self.trained()
-        stale = [w.name for w in weights if not all(array._fresh_grad for array in w.param._data)]
-        if stale and not ignore_stale_grad:
-            raise UserWarning(
-                f"The gradient of {', '.join(stale)} has not been updated by backward since the last step. "
-                "If the model is meant to use only some parameters, call step with ignore_stale_grad=True."
+
+class DistributedTrainer(mx.gluon.Trainer):
+    """A Trainer that averages gradients over the ranks. Start from `broadcast_parameters`."""
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: Any = None,
+        compression: Any = Compression.none,
+        gradient_predivide_factor: float = 1.0,
+        prefix: str | None = None,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
+        if isinstance(optimizer, DistributedOptimizer):
+            warnings.warn(
+                "DistributedTrainer averages by itself, so the DistributedOptimizer is unwrapped.",
+                stacklevel=2,
             )
-        for weight in weights:
-            param = weight.param
-            if all(array._fresh_grad for array in param._data):
-                if param._stype == "default":  # cast() and reset_ctx() replace its arrays
-                    self.store._keep(weight.slot, param._data[0])
-                self.store._update(weight.slot, param._grad[0])
-                for array in param._data[1:] if param._stype == "default" else []:
-                    copy_into(param._data[0], array)
-        _mark(weights, fresh=False)
-
-    def _checked_weights(self) -> list[tuple[str, Any]]:
-        # Without a store, the running statistics are each rank's own, as in Horovod.
-        weights = [
-            w for w in self._dense if w.param._data is not None and (self.store or w.param.grad_req != "null")
-        ]
-        return [(weight.name, weight.param._data[0]) for weight in weights]
+            optimizer = optimizer.wrapped
+        super().__init__(params, optimizer, optimizer_params=optimizer_params, kvstore=None)
+        averaging = Averaging(process_set, gradient_predivide_factor, num_groups)
+        if exchange := averaging.open(f"trainer {prefix!r}" if prefix else "trainer"):
+            exchange.compress(codec_for(compression, arrays))
+            TrainerAdapter(self, params, exchange, None, averaging.groups).trainer.scale *= (
+                averaging.predivide / averaging.size
+            )
 
 
-def _mark(weights: list[Weight], fresh: bool) -> None:
-    for weight in weights:
-        for array in weight.param._data or []:
-            array._fresh_grad = fresh
+def _is_original(trainer: Any) -> bool:
+    return bool(attached(trainer)) and attached(trainer).trainer.of is trainer
+
+
+def _adapter(trainer: Any) -> TrainerAdapter:
+    if not _is_original(trainer):
+        raise RuntimeError(
+            "This Trainer is a copy, and a copy cannot exchange gradients. "
+            "Make a new Trainer for the copied parameters, on every rank."
+        )
+    return attached(trainer)
+
+
+@patch("gluon.Trainer.__init__")
+def _create(original: Method, trainer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+    original(trainer, params, *args, **kwargs)
+    inside = compat.InsideTrainer(trainer)
+    options, optimizer = inside.store_options, inside.optimizer
+    if is_ours(options["kvstore"]):
+        options["kvstore"] = store = claim(options["kvstore"])
+        if options["update_on_kvstore"] is None:
+            options["update_on_kvstore"] = inside.has_sparse_weight or asked_to_update_on_store()
+        TrainerAdapter(trainer, params, Exchange("trainer", global_process_set.communicator, arrays), store)
+    elif isinstance(optimizer, DistributedOptimizer) and not (inside.has_sparse_weight or inside.compression):
+        local = "dist" not in str(getattr(options["kvstore"], "type", options["kvstore"]))
+        if local and (exchange := optimizer.open_for_a_model()):
+            options.update(kvstore=None, update_on_kvstore=None)  # the exchange sums over devices too
+            TrainerAdapter(trainer, params, exchange, None, optimizer.averaging.groups)
+
+
+@patch("gluon.Trainer._init_kvstore", when=_is_original)
+def _init_kvstore(original: Method, trainer: Any) -> None:
+    adapter = _adapter(trainer)
+    adapter.is_starting = True
+    try:
+        original(trainer)
+    finally:
+        adapter.is_starting = False
+    if adapter.store and adapter.store.compression:
+        exchange = adapter.replica.exchange
+        exchange.compress(codec_of(adapter.store.compression, exchange.codec, exchange.communicator.size))
+
+
+@patch("gluon.Trainer._init_params", when=attached)
+def _init_params(_: Method, trainer: Any) -> None:
+    """One rank may get here alone, so this sends nothing."""
+    adapter, inside = attached(trainer), compat.InsideTrainer(trainer)
+    if adapter.stored:
+        adapter.stored.hold(adapter.params)
+    inside.params_to_init = [param for param in inside.params_to_init if data_of(param) is None]
+
+
+@patch("gluon.Trainer._row_sparse_pull", when=attached)
+def _row_sparse_pull(original: Method, trainer: Any, parameter: Any, *args: Any, **kwargs: Any) -> None:
+    before_read(parameter)
+    original(trainer, parameter, *args, **kwargs)
+
+
+@patch("gluon.Parameter.set_data", when=lambda param: compat.storage_of(param) != "default")
+def _set_sparse_data(original: Method, param: Any, data: Any) -> None:
+    original(param, data)
+    watch_of(param).is_stored = False  # it has all its rows again
+
+
+@patch("gluon.Trainer.step", when=attached)
+def _step(original: Method, trainer: Any, batch_size: Any, ignore_stale_grad: bool = False) -> None:
+    _before_summing(trainer, bool(ignore_stale_grad))
+    _update(original, trainer, batch_size, ignore_stale_grad)
+
+
+@patch("gluon.Trainer.update", when=attached)
+def _update(original: Method, trainer: Any, batch_size: Any, ignore_stale_grad: bool = False) -> None:
+    adapter = _adapter(trainer)
+    adapter.batch_size = batch_size
+    try:
+        # One rank's last batch may be empty, and MXNet divides by this before the mean replaces it.
+        original(
+            trainer,
+            batch_size if isinstance(batch_size, arrays.NDArray) else batch_size or 1,
+            ignore_stale_grad,
+        )
+    finally:
+        adapter.batch_size = None
+
+
+@patch("gluon.Trainer.allreduce_grads", when=attached)
+def _allreduce_grads(original: Method, trainer: Any) -> None:
+    _before_summing(trainer, None)
+    original(trainer)
+
+
+def _before_summing(trainer: Any, ignore_stale: bool | None) -> None:
+    adapter = _adapter(trainer)
+    adapter.replica.exchange.check()
+    adapter.stale.before_summing(ignore_stale)
+
+
+@patch("gluon.Trainer._allreduce_grads", when=attached)
+def _sum_gradients(_: Method, trainer: Any) -> None:
+    _adapter(trainer).replica.sum_gradients()
+
+
+@patch("gluon.Trainer._update", when=attached)
+def _finish_step(_: Method, trainer: Any, ignore_stale_grad: bool = False) -> None:
+    _adapter(trainer).finish_step(bool(ignore_stale_grad))
+
+
+@patch("gluon.Trainer.save_states", when=_is_original)
+def _save_states(_: Method, trainer: Any, fname: str) -> None:
+    attached(trainer).replica.save_states(fname, with_optimizer=True)
+
+
+@patch("gluon.Trainer.load_states", when=_is_original)
+def _load_states(_: Method, trainer: Any, fname: str) -> None:
+    attached(trainer).replica.load_states(fname)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, count
 
 from kvstore_hvd._native import Cycle, Queue, Transfer
 from kvstore_hvd.backends.base import Backend, Work
@@ -17,11 +18,9 @@ from kvstore_hvd.control.batch import Batch, Entry
 from kvstore_hvd.control.controller import Run
 from kvstore_hvd.control.names import describe_name
 from kvstore_hvd.control.operation import CPU, RAGGED, Kind
+from kvstore_hvd.runtime.reply import Reply
 from kvstore_hvd.runtime.timeline import Timeline
 from kvstore_hvd.settings import Settings
-
-# Makes the outputs of an allgather or alltoall once their shapes are agreed, and returns their addresses.
-Allocator = Callable[[Entry], Sequence[int]]
 
 _RECENT_BATCHES = 6
 
@@ -37,9 +36,6 @@ class Executor:
         timeline: Timeline,
         on_failure: Callable[[Entry], None],
     ) -> None:
-        self.allocators: dict[int, Allocator] = {}  # by the use's tag
-        self.set_ids: dict[tuple[int, ...], int] = {}
-        self.last_to_join = 0
         self.bytes = self.batches = 0
         self._world = world
         self._queue = queue
@@ -50,6 +46,19 @@ class Executor:
         self._on_failure = on_failure
         self._groups = {world.id: world}
         self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
+        self._replies: dict[int, Reply] = {}  # by the tag of a use that has not run
+        self._tags = count(1)
+
+    @contextmanager
+    def expecting(self, reply: Reply) -> Iterator[int]:
+        """Around the submission of a use, which is given this tag."""
+        tag = next(self._tags)
+        self._replies[tag] = reply
+        try:
+            yield tag
+        except Exception:
+            del self._replies[tag]
+            raise
 
     def run(self, runs: list[Run], then_idle: bool) -> None:
         agreed_at = time.monotonic() if self._timeline.recording else None
@@ -57,9 +66,9 @@ class Executor:
             self._recent.append(batch)
             standing_in = batch.absent >> self._world.position & 1
             transfer = self._stand_in(batch) if standing_in else self._queue.take(batch.bits or batch.names)
-            if batch.error or batch.operation.kind >= Kind.BARRIER:
+            if batch.error or not batch.operation.kind.moves_tensors:
                 self._cycle.flush()
-                self._settle(batch, transfer)
+                self._conclude(batch, transfer)
                 continue
             self.bytes += batch.nbytes
             self.batches += 1
@@ -85,27 +94,35 @@ class Executor:
         return Transfer(array("q", chain.from_iterable(rows)).tobytes())
 
     def _allocate_outputs(self, batch: Batch, transfer: Transfer) -> None:
-        allocators = [self.allocators.pop(tag) for tag, _, _ in transfer.uses()]
+        pairs = zip(self._take_replies(transfer), batch.entries)
         transfer.set_outputs(
-            [address for make, entry in zip(allocators, batch.entries) for address in make(entry)]
+            [address for reply, entry in pairs for address in reply.prepare(entry, transfer)]
         )
 
-    def _settle(self, batch: Batch, transfer: Transfer) -> None:
-        """Finish a batch that moves no data."""
-        op = batch.operation
+    def _take_replies(self, transfer: Transfer) -> list[Reply]:
+        return [self._replies.pop(tag) for tag, _, _ in transfer.uses() if tag]
+
+    def _conclude(self, batch: Batch, transfer: Transfer) -> None:
+        """Finish a batch that moves no tensors. It has one entry."""
+        op, replies = batch.operation, self._take_replies(transfer)
+        value: object = None
         if batch.error:
-            for tag, _, _ in transfer.uses():
-                self.allocators.pop(tag, None)
             self._on_failure(batch.entries[0])
+        elif op.kind is Kind.POLL:
+            group = self._groups[batch.process_set]
+            vote = replies[0].prepare(batch.entries[0], transfer) if replies else ()
+            value = self._host.poll(group, group.mask & ~batch.absent, *vote)
         elif op.kind is Kind.JOIN:
-            self.last_to_join = op.root
+            value = op.root
         elif op.kind is Kind.ADD_PROCESS_SET:
             if self._world.position in op.detail:
                 self._groups[batch.outcome] = group = self._world.subgroup(batch.outcome, op.detail)
                 self._host.open(group)
-            self.set_ids[op.detail] = batch.outcome
+            value = batch.outcome
         elif op.kind is Kind.REMOVE_PROCESS_SET and op.detail[0] in self._groups:
             self._release(self._groups.pop(op.detail[0]))
+        if replies and not batch.error:
+            replies[0].give(value)
         transfer.finish(batch.error)
 
     def _release(self, group: Group) -> None:

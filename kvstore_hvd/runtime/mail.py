@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -15,6 +15,7 @@ from kvstore_hvd import _native
 from kvstore_hvd.errors import CollectiveError
 
 _PUMP_SECONDS = 0.001
+_LIVELY_SECONDS = 0.05  # one question is often followed by another
 
 
 class Mail:
@@ -30,6 +31,8 @@ class Mail:
         self._receiving: dict[int, deque[MPI.Request]] = {}
         self._answers: dict[int, dict[int, Any]] = {}
         self._question_numbers = itertools.count(1)
+        self._answering: list[MPI.Request] = []
+        self._lively_until = 0.0
         self._closing = False
 
     def send(self, rank: int, topic: str, content: Any = None, question: int = 0) -> MPI.Request | None:
@@ -45,6 +48,9 @@ class Mail:
 
     def ask_all(self, topic: str, content: Any, seconds: float) -> dict[int, Any]:
         """The answers that come in time, by rank, this one's included."""
+        return self.ask(range(self.size), topic, content, seconds)
+
+    def ask(self, ranks: Sequence[int], topic: str, content: Any, seconds: float) -> dict[int, Any]:
         if _native.in_forked_child():
             raise CollectiveError(
                 "A forked child process (a DataLoader worker, for example) cannot reach the other ranks. "
@@ -53,16 +59,16 @@ class Mail:
         number = next(self._question_numbers)
         answers = self._answers[number] = {}
         deadline = time.monotonic() + seconds
-        for rank in range(self.size):
+        for rank in ranks:
             self.send(rank, topic, content, number)
-        while len(answers) < self.size and time.monotonic() < deadline and not self._closing:
+        while len(answers) < len(ranks) and time.monotonic() < deadline and not self._closing:
             self.pump()
             time.sleep(_PUMP_SECONDS)
         with self.lock:
             return self._answers.pop(number)
 
     def pump(self) -> bool:
-        """Deliver what has come. Returns whether a message is still on its way in."""
+        """Deliver what has come. Returns whether more is likely to come, or a long answer is going out."""
         with self.lock:
             if not self._comm:
                 return False
@@ -77,15 +83,18 @@ class Mail:
                 if not requests:
                     del self._receiving[sender]
             self._sending = [request for request in self._sending if not request.Test()]
-            return bool(self._receiving)
+            self._answering = [request for request in self._answering if request]
+            return bool(self._receiving or self._answering) or time.monotonic() < self._lively_until
 
     def _deliver(self, sender: int, topic: str, content: Any, question: int) -> None:
         if topic == "answer":
             self._answers.get(question, {})[sender] = content
             return
-        answer = self.handlers[topic](sender, content)
-        if question:
-            self.send(sender, "answer", answer, question)
+        # A rank may lack a handler that another has, as it has not loaded that part of the package yet.
+        answer = self.handlers[topic](sender, content) if topic in self.handlers else None
+        if question and (request := self.send(sender, "answer", answer, question)):
+            self._answering.append(request)
+            self._lively_until = time.monotonic() + _LIVELY_SECONDS
 
     def close(self, seconds: float) -> bool:
         """All ranks call this. Returns whether all did in time, with every message delivered."""

@@ -105,7 +105,8 @@ def test_the_periodic_check_stops_a_module_whose_replicas_drift(kvstore):
     """The job runs with KVSTORE_HVD_CHECK_REPLICAS=3."""
     optimizer = sgd(BATCH * SIZE) if kvstore else hvd.DistributedOptimizer(sgd())
     module = make_module(optimizer, kvstore=kvstore)
-    optimizer.set_learning_rate(0.01 * (1 + RANK))
     train(module, range(2))
+    weights, statistics = module.get_params()
+    module.set_params({name: array + RANK for name, array in weights.items()}, statistics)
     with pytest.raises(mx.MXNetError, match=r"After step 3: The replicas differ.* is 'first_"):
         train(module, [2])

@@ -189,7 +189,7 @@ def test_the_periodic_check_stops_a_trainer_whose_replicas_drift():
     net = make_net(0)
     trainer = hvd.DistributedTrainer(net.collect_params(), *MOMENTUM)
     train(net, trainer, range(3))
-    trainer.set_learning_rate(0.01 * (1 + RANK))
+    net[1].bias.set_data(net[1].bias.data() + RANK)
     train(net, trainer, range(2))
     for _ in range(2):
         with pytest.raises(mx.MXNetError, match="After step 6: The replicas differ"):

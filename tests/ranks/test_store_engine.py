@@ -180,14 +180,14 @@ def test_priority_follows_the_layers_and_not_their_names():
     net.add(*layers.values())
     net.initialize()
     trainer = mx.gluon.Trainer({name: each.weight for name, each in layers.items()}, "sgd", None, "horovod")
-    channel, priorities = trainer._hvd.channel, {}
-    push = channel.push
+    communicator, priorities = trainer._hvd.replica.exchange.communicator, {}
+    push = communicator.push
 
-    def recording_push(prefix, key, operation, priority, value, out):
+    def recording_push(key, operation, priority, value, out):
         priorities[id(value)] = priority
-        push(prefix, key, operation, priority, value, out)
+        push(key, operation, priority, value, out)
 
-    channel.push = recording_push
+    communicator.push = recording_push
     backward(net, batch(0, RANK))
     trainer.step(BATCH * SIZE)
     stem, body, head = (priorities[id(layer.weight.grad())] for layer in layers.values())

@@ -1,0 +1,271 @@
+"""The communicator: the only caller of the queue, for arrays of every kind."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import operator
+import pickle
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Union
+
+import cloudpickle
+import numpy as np
+
+from kvstore_hvd._native import Ticket, Transfer
+from kvstore_hvd.collectives import engine
+from kvstore_hvd.collectives.checksums import checksum, checksums_of_inputs
+from kvstore_hvd.collectives.engine import error_type_for, on_engine
+from kvstore_hvd.collectives.foreign import Output, Source, shape_of
+from kvstore_hvd.collectives.handle import Handle
+from kvstore_hvd.collectives.tally import Tally, encode_note
+from kvstore_hvd.control.batch import Entry
+from kvstore_hvd.control.names import INTERNAL, NAMED, UNNAMED, space_prefix
+from kvstore_hvd.control.operation import CPU, Kind, Operation, Signature
+from kvstore_hvd.runtime.reply import Reply
+from kvstore_hvd.runtime.spaces import Space
+
+if TYPE_CHECKING:
+    from kvstore_hvd.runtime.coordinator import Coordinator
+    from kvstore_hvd.runtime.runtime import Runtime
+
+Shape = tuple[int, ...]
+Name = Union[int, str, None]  # operations without one pair up by the order of the calls
+
+# Unnamed operations take their numbers in a circle, which bounds the cache. Uses of one number stay
+# in order. With many divisors, a loop that makes a few such calls meets the same numbers again.
+_UNNAMED_NUMBERS = 240
+_POLL = Operation(Kind.POLL, optional=True)
+
+encode = functools.lru_cache(maxsize=32768)(Operation.encode)
+_encode_signature = functools.lru_cache(maxsize=1024)(Signature.encode)
+
+
+class Result(enum.Enum):
+    IN_PLACE = enum.auto()
+    NEW = enum.auto()
+    NONE = enum.auto()
+
+
+# A Result, or a function from an input's shape to that of a new output.
+Wanted = Union[Result, Callable[[Shape], Shape]]
+
+
+def checked_root(root_rank: int, ranks: list[int]) -> int:
+    if operator.index(root_rank) not in ranks:
+        raise ValueError(
+            f"root_rank is {root_rank}, but it must be the global rank of a member: one of {ranks}."
+        )
+    return operator.index(root_rank)
+
+
+class Communicator:
+    """One name space on the ranks of one process set. Only members have one. Any thread may call.
+
+    `internal` is a second name space beside it, for the exchanges that the package makes for itself.
+    """
+
+    def __init__(self, runtime: Runtime, set_id: int, ranks: Sequence[int]) -> None:
+        self.runtime = runtime
+        self.ranks = list(ranks)
+        self.rank, self.position, self.size = runtime.rank, self.ranks.index(runtime.rank), len(ranks)
+        self._set_id = set_id
+        self._unnamed_prefix, self._unnamed = space_prefix(set_id, UNNAMED), 0
+        self.calls: Counter[object] = Counter()  # see next_number; the whole process set shares it
+        self._bind(runtime.main, space_prefix(set_id, NAMED))
+        self.internal = self._sibling(runtime.main, space_prefix(set_id, INTERNAL))
+        self.common = self.internal  # the same for all name spaces of the process set
+
+    def __deepcopy__(self, memo: object) -> Communicator:
+        return self  # copying a net reaches its trainer
+
+    def _bind(self, coordinator: Coordinator, prefix: bytes) -> None:
+        self._coordinator, self._prefix = coordinator, prefix
+        # push(name, encoded operation, priority, inputs, outputs) takes an engine's arrays. Scripts
+        # come this way for every gradient, so it has no Python frame.
+        self.push: Callable[..., None] = functools.partial(coordinator.queue.push, prefix)
+
+    def _sibling(self, coordinator: Coordinator, prefix: bytes) -> Communicator:
+        sibling = copy.copy(self)
+        sibling._bind(coordinator, prefix)  # noqa: SLF001
+        return sibling
+
+    def split(self, kind: str) -> tuple[Communicator, Space]:
+        """A new name space, in which a failure is final. Ranks make those of one kind in the same order."""
+        space = self.runtime.new_space(kind, self._set_id)
+        named = self._sibling(self._coordinator, space.prefix)
+        named.internal = self._sibling(self._coordinator, space.internal_prefix)
+        return named, space
+
+    @functools.cached_property
+    def express(self) -> Communicator:
+        """For exchanges of the whole job in the middle of a pass, which must not queue behind gradients."""
+        return self._sibling(self.runtime.side, space_prefix(self._set_id, INTERNAL))
+
+    def next_number(self, sequence: object) -> int:
+        """0, 1, 2 and so on for each sequence of calls that a joined rank misses."""
+        self.calls[sequence] += 1
+        return self.calls[sequence] - 1
+
+    def restart_numbering(self) -> None:
+        """Ranks that joined made fewer calls than the rest, so afterwards all count from 0 again."""
+        self._unnamed = 0
+        self.calls.clear()
+
+    def run(
+        self, name: Name, operation: Operation, priority: int, tensors: list[Any], wanted: Wanted
+    ) -> list[Any]:
+        """The outputs: at once for an engine's arrays, and once they are filled for others."""
+        if not on_engine(tensors):
+            return self.start(name, operation, priority, tensors, wanted).wait()
+        outputs = _engine_outputs(tensors, wanted)
+        self._call(self._coordinator.queue.push, name, encode(operation), priority, tensors, outputs)
+        return outputs
+
+    def start(
+        self, name: Name, operation: Operation, priority: int, tensors: list[Any], wanted: Wanted
+    ) -> Handle:
+        """A handle whose result is the list of outputs."""
+        if not tensors:
+            return Handle(None, list)
+        if on_engine(tensors):
+            outputs = _engine_outputs(tensors, wanted)
+            ticket = self._push_tracked(name, operation, priority, tensors, outputs)
+            return Handle(ticket, lambda: outputs, error_type=error_type_for(tensors))
+
+        sources = [Source(tensor, written=wanted is Result.IN_PLACE) for tensor in tensors]
+        results: list[Callable[[], Any]]
+        if wanted is Result.IN_PLACE:
+            addresses, results = [each.address for each in sources], [each.written_back for each in sources]
+        elif wanted is Result.NONE:
+            addresses, results = [0] * len(sources), [lambda: None] * len(sources)
+        else:
+            made = [
+                Output(s, s.spec.shape if isinstance(wanted, Result) else wanted(s.spec.shape))
+                for s in sources
+            ]
+            addresses, results = [each.address for each in made], [each.as_array for each in made]
+        ticket, event = self._submit(name, operation, priority, sources, addresses)
+        return Handle(ticket, lambda: [result() for result in results], keep=(sources, event))
+
+    def start_ragged(self, name: Name, operation: Operation, priority: int, tensors: list[Any]) -> Handle:
+        """An allgather or alltoall. The result is the outputs, and for each the rows from each member."""
+        if not tensors:
+            return Handle(None, lambda: ([], []))
+        if not all(map(shape_of, tensors)):
+            raise ValueError(f"An {operation.kind} needs at least one dimension. Reshape the scalar to (1,).")
+        sources = [] if on_engine(tensors) else [Source(tensor, written=False) for tensor in tensors]
+        made: list[Any] = []
+        rows: list[Sequence[int]] = []
+
+        def allocate(entry: Entry, _: Transfer) -> list[int]:
+            by_output = list(zip(*entry.rows))
+            rows.extend(by_output if operation.kind is Kind.ALLGATHER else [by_output[self.position]])
+            shapes = [(sum(counts), *spec.shape[1:]) for counts, spec in zip(rows, entry.tensors)]
+            if sources:
+                made.extend(map(Output, sources, shapes))
+                return [output.address for output in made]
+            assert engine.current
+            made.extend(map(engine.current.empty, tensors, shapes))
+            return [engine.current.address(output) for output in made]
+
+        with self._coordinator.executor.expecting(Reply(allocate)) as tag:
+            if sources:
+                ticket, event = self._submit(name, operation, priority, sources, [0] * len(sources), tag)
+            else:
+                nothing = [None] * len(tensors)
+                ticket, event = self._push_tracked(name, operation, priority, tensors, nothing, tag), None
+        return Handle(
+            ticket,
+            lambda: ([output.as_array() for output in made] if sources else made, rows),
+            keep=event,
+            error_type=error_type_for(tensors),
+        )
+
+    def start_empty(self, name: Name, operation: Operation, reply: Reply | None = None) -> Handle:
+        """An operation without tensors. A join gives the last rank to join, and a new process set its id."""
+        answer = reply or Reply()
+        with self._coordinator.executor.expecting(answer) as tag:
+            return Handle(self._submit(name, operation, 0, [], [], tag)[0], lambda: answer.value)
+
+    def poll(self, name: str, note: Any, number: float = 0.0) -> Handle:
+        """The result is a Tally. A note is made of built-in numbers, strings and containers."""
+        vote = float(number), encode_note(note)
+        return self.start_empty(name, _POLL, Reply(lambda *_: vote)).then(Tally.decode)
+
+    def poll_checksums(
+        self, name: str, labelled: dict[Any, Any], then: Callable[[Tally], None] = lambda _: None
+    ) -> Handle:
+        """A poll whose notes map the same labels to checksums of the arrays. `then` is a Reply's callback.
+
+        An engine's arrays are read when their computation ends, so the call does not wait for that.
+        """
+        arrays = list(labelled.values())
+        known = None if on_engine(arrays) else list(map(checksum, arrays))
+
+        def vote(_: Entry, transfer: Transfer) -> tuple[float, bytes]:
+            return 0.0, encode_note(dict(zip(labelled, known or checksums_of_inputs(transfer))))
+
+        reply = Reply(vote, lambda result: then(Tally.decode(result)))
+        if known is not None:
+            return self.start_empty(name, _POLL, reply).then(Tally.decode)
+        assert engine.current
+        on_host = list(map(engine.current.on_host, arrays))
+        with self._coordinator.executor.expecting(reply) as tag:
+            ticket = self._push_tracked(name, _POLL, 0, on_host, [None] * len(arrays), tag)
+        return Handle(ticket, lambda: Tally.decode(reply.value), error_type=error_type_for(arrays))
+
+    def broadcast_object(self, name: str, obj: Any, root: int) -> Any:
+        # An allgather learns the length on the way, where a broadcast would need one exchange more.
+        pickles = self._gather_bytes(name, cloudpickle.dumps(obj) if self.rank == root else b"", root)
+        return obj if self.rank == root else pickle.loads(max(pickles, key=len))
+
+    def allgather_object(self, name: str, obj: Any) -> list[Any]:
+        return list(map(pickle.loads, self._gather_bytes(name, cloudpickle.dumps(obj), 0)))
+
+    def _gather_bytes(self, name: str, data: bytes, root: int) -> list[memoryview]:
+        gathering = Operation(Kind.ALLGATHER, root=root)
+        (joined,), (sizes,) = self.start_ragged(name, gathering, 0, [np.frombuffer(data, np.uint8)]).wait()
+        return [joined[end - size : end].data for size, end in zip(sizes, accumulate(sizes))]
+
+    def _call(self, method: Callable[..., Any], name: Name, *arguments: Any) -> Any:
+        if name is not None:
+            return method(self._prefix, name, *arguments)
+        result = method(self._unnamed_prefix, self._unnamed, *arguments)
+        self._unnamed = (self._unnamed + 1) % _UNNAMED_NUMBERS  # a call that was refused takes no number
+        return result
+
+    def _push_tracked(self, name: Name, operation: Operation, *arguments: Any) -> Ticket:
+        return self._call(self._coordinator.queue.push_tracked, name, encode(operation), *arguments)
+
+    def _submit(
+        self,
+        name: Name,
+        operation: Operation,
+        priority: int,
+        sources: list[Source],
+        outputs: list[int],
+        tag: int = 0,
+    ) -> tuple[Ticket, Any]:
+        """Also returns the CUDA event that the back end waits for, which must outlive the operation."""
+        if not -(2**31) <= operator.index(priority) < 2**31:
+            raise ValueError("A priority must fit into 32 bits. Use a smaller one.")
+        specs, devices = tuple(each.spec for each in sources), tuple(each.device for each in sources)
+        signature = _encode_signature(Signature(operation, operator.index(priority), specs, devices))
+        table = array("q")
+        for source, output in zip(sources, outputs):
+            table.extend((source.address, output, source.spec.nbytes, source.spec.dtype, source.device))
+        event = sources[-1].stream.record() if sources and devices[-1] != CPU else None
+        submit = self._coordinator.queue.submit
+        return self._call(submit, name, signature, table.tobytes(), event.ptr if event else 0, tag), event
+
+
+def _engine_outputs(tensors: list[Any], wanted: Wanted) -> list[Any]:
+    assert engine.current
+    if isinstance(wanted, Result) and wanted is not Result.NEW:
+        return tensors if wanted is Result.IN_PLACE else [None] * len(tensors)
+    return [engine.current.empty(t, t.shape if wanted is Result.NEW else wanted(t.shape)) for t in tensors]

@@ -1,0 +1,41 @@
+"""A framework whose own scheduler orders the work on its arrays, so that calls on them need not block."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from kvstore_hvd.errors import CollectiveError
+
+
+class Engine(Protocol):
+    array_type: type
+    error_type: type[Exception]
+
+    def empty(self, like: Any, shape: tuple[int, ...]) -> Any: ...
+    def address(self, new_array: Any) -> int: ...
+    def from_numpy(self, like: Any, values: Any) -> Any: ...
+    def on_host(self, array: Any) -> Any:
+        """The array itself if it is in host memory, and otherwise a copy there."""
+
+    def whole_value(self, value: Any) -> Any:
+        """A parameter's array, or None if it has no whole one. Anything else is returned as it is."""
+
+
+current: Engine | None = None  # the MXNet front end sets this
+
+
+def on_engine(tensors: Sequence[Any]) -> bool:
+    if current is None:
+        return False
+    count = sum(map(isinstance, tensors, itertools.repeat(current.array_type)))
+    if 0 < count < len(tensors):
+        raise TypeError("A group cannot mix MXNet arrays with others. Make one group of each.")
+    return count > 0
+
+
+def error_type_for(tensors: Sequence[Any]) -> type[Exception]:
+    if current and any(isinstance(tensor, current.array_type) for tensor in tensors):
+        return current.error_type
+    return CollectiveError

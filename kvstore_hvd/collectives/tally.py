@@ -1,0 +1,46 @@
+"""The result of a poll."""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kvstore_hvd.control.names import count_ranks, ranks_in
+
+
+def encode_note(note: Any) -> bytes:
+    return marshal.dumps(note, 2)  # version 2 gives equal bytes for equal values
+
+
+class Tally(NamedTuple):
+    """It is the same on every rank. Ranks that have joined have no vote."""
+
+    total: float
+    notes: list[tuple[Any, int]]  # each distinct one with a mask of its writers, the lowest writer's first
+
+    @classmethod
+    def decode(cls, result: tuple[float, dict[bytes, int]]) -> Tally:
+        return cls(result[0], [(marshal.loads(note), ranks) for note, ranks in result[1].items()])
+
+    @property
+    def mean(self) -> float:
+        return self.total / sum(count_ranks(ranks) for _, ranks in self.notes)
+
+    @property
+    def leader(self) -> int:
+        """The lowest rank that voted."""
+        return ranks_in(self.notes[0][1])[0]
+
+    def on(self, aspect: Callable[[Any], Any]) -> list[tuple[Any, int]]:
+        """Like `notes`, for one aspect of them."""
+        values: list[Any] = []
+        masks: list[int] = []
+        for note, ranks in self.notes:
+            value = aspect(note)
+            if value in values:
+                masks[values.index(value)] |= ranks
+            else:
+                values.append(value)
+                masks.append(ranks)
+        return list(zip(values, masks))

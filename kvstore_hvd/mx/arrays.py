@@ -1,0 +1,109 @@
+"""Operations on MXNet's arrays, in both of its modes. This module is an `Arrays` for `training`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from kvstore_hvd import _native
+from kvstore_hvd.errors import CollectiveError
+from kvstore_hvd.mx import compat
+
+NDArray = mx.nd.NDArray
+describe = _native.describe_ndarray
+
+
+class ExchangeError(mx.MXNetError, CollectiveError):
+    """A failure that is raised from a call rather than from reading an array. It is caught as either."""
+
+
+def error(message: str) -> Exception:
+    return ExchangeError(message)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keeps our own operators out of the graph that autograd, or MXNet 2's hybridize, is recording."""
+    with mx.autograd.pause(), compat.untraced():
+        yield
+
+
+def classic(array: Any) -> Any:
+    """The same memory as an `mx.nd` array, whose operators work in both of MXNet's modes."""
+    return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
+
+
+def is_float(array: Any) -> bool:
+    return np.dtype(array.dtype).kind == "f"
+
+
+def empty(like: Any, shape: tuple[int, ...], context: Any = None) -> Any:
+    # Under the legacy rules a 0 in a shape means "unknown", and () means no shape at all.
+    with mx.np_shape(True) if not shape or 0 in shape else contextlib.nullcontext():
+        handle = compat.new_handle(shape, context or like.context, like.dtype)
+    return type(like)(handle) if like.stype == "default" else NDArray(handle)
+
+
+def empty_like(array: Any) -> Any:
+    return empty(array, array.shape)
+
+
+def copy_into(source: Any, target: Any) -> None:
+    if source is not target:
+        with unrecorded():
+            classic(source).copyto(classic(target))
+
+
+def duplicate(array: Any, context: Any = None) -> Any:
+    copy = empty(array, array.shape, context)
+    copy_into(array, copy)
+    return copy
+
+
+def zero(array: Any) -> None:
+    with unrecorded():
+        mx.nd.zeros_like(classic(array), out=classic(array))
+
+
+def add(arrays: Sequence[Any], dtype: str | None = None) -> Any:
+    with unrecorded():
+        moved = [classic(each).as_in_context(arrays[0].context) for each in arrays]
+        return mx.nd.add_n(*(each.astype(dtype) if dtype else each for each in moved))
+
+
+def divide(array: Any, divisor: int) -> Any:
+    with unrecorded():
+        return classic(array) / divisor
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    return array.asnumpy()
+
+
+def fill(array: Any, values: np.ndarray) -> None:
+    with unrecorded():
+        copy_into(mx.nd.array(values, mx.cpu(), values.dtype), array)
+
+
+def rows_of(sparse: Any) -> tuple[np.ndarray, np.ndarray]:
+    if sparse.stype != "row_sparse":
+        raise ValueError(
+            f"Arrays of storage type {sparse.stype} cannot be summed. Use only row_sparse or only dense ones."
+        )
+    sparse.wait_to_read()  # raises the error of a failed backward pass
+    ids = sparse.indices
+    if not ids.size:
+        return np.empty(0, np.int64), np.empty((0, *sparse.shape[1:]), sparse.dtype)
+    return ids.asnumpy().astype(np.int64), sparse.data.asnumpy()
+
+
+def from_rows(ids: np.ndarray, rows: Any, like: Any) -> Any:
+    with unrecorded():
+        if not len(ids):
+            return mx.nd.sparse.zeros("row_sparse", like.shape, like.context, like.dtype)
+        indices = mx.nd.array(ids, like.context, np.int64)
+        return mx.nd.sparse.row_sparse_array((rows, indices), like.shape, like.context, like.dtype)

@@ -1,0 +1,205 @@
+"""Everything that the front end patches in MXNet, and every private name of MXNet's that it uses.
+
+All of it was seen on the TESTED versions. On any other, self_test.py tries the native layouts first.
+The repairs that must run before MXNet can be imported at all are in hook/repairs.py.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
+from typing import Any
+
+import mxnet as mx
+from mxnet.base import _LIB, check_call
+
+TESTED = ("1.9.1", "2.0.0")  # the second is what 2.0.0b1 calls itself
+
+# Each does as MXNet's own unless the object trains through this package. MXNet 2 has no `mod`.
+PATCHES = {
+    "gluon.Trainer.__init__": "it would drop a store that is named by a string when there is one device",
+    "gluon.Trainer.step": "the ranks' batch sizes are averaged",
+    "gluon.Trainer.update": "likewise",
+    "gluon.Trainer.allreduce_grads": "stale gradients are zeroed before they are summed",
+    "gluon.Trainer._init_kvstore": "it reads every weight, which must not count as the first read",
+    "gluon.Trainer._init_params": "it would send the weights after the first backward pass",
+    "gluon.Trainer._allreduce_grads": "it pairs and orders gradients by this rank's names",
+    "gluon.Trainer._update": "it runs the optimizer on this rank's settings, in this rank's order",
+    "gluon.Trainer._row_sparse_pull": "it is how a sparse parameter is read",
+    "gluon.Trainer.save_states": "the file is replaced atomically, and says which parameter has which index",
+    "gluon.Trainer.load_states": "the file's indices and device ids are the saving rank's",
+    "gluon.Parameter.data": "the first weights arrive before the first read",
+    "gluon.Parameter.list_data": "likewise",
+    "gluon.Parameter.set_data": "a sparse parameter's new rows must reach the store",
+    "mod.Module.init_optimizer": "it would drop the store, and divide by this rank's batch size",
+    "mod.Module.borrow_optimizer": "modules that share an optimizer share a replica",
+    "mod.Module.forward": "weights that rank 0 has set since init_optimizer are sent",
+    "mod.Module.backward": "likewise, after a forward pass that did not say that it trains",
+    "mod.Module.update": "as Trainer._allreduce_grads and Trainer._update",
+    "mod.Module.save_optimizer_states": "the file is replaced atomically",
+    "mod.Module.load_optimizer_states": "as Trainer.load_states",
+    "mod.module._create_kvstore": "it would update on the store by default",
+    "mod.module._initialize_kvstore": "it would store every weight, and send none",
+    "mod.BucketingModule.init_optimizer": "the ranks may be in different buckets",
+    "mod.BucketingModule.update": "likewise",
+    "mod.BucketingModule.get_params": "it reads one bucket's parameters, but other ranks change the rest",
+    "model._create_kvstore": "FeedForward would scale the gradients wrongly, so it is refused",
+}
+
+# The names in ops/engine_op.cc, and the symbols to try for each. The last three are C++ members, for
+# oneDNN's blocked layouts. ops/ also relies on an NDArray starting with the pointer to its chunk, and on
+# the three words of the engine's completion callback.
+_SYMBOLS = {
+    "push": ["MXEnginePushAsyncND"],
+    "shallow_copy": ["MXShallowCopyNDArray"],
+    "free": ["MXNDArrayFree"],
+    "shape": ["MXNDArrayGetShapeEx64", "MXNDArrayGetShape64"],
+    "dtype": ["MXNDArrayGetDType"],
+    "storage_type": ["MXNDArrayGetStorageType"],
+    "context": ["MXNDArrayGetContext"],
+    "data": ["MXNDArrayGetData"],
+    "to_dlpack": ["MXNDArrayToDLPack"],
+    "free_dlpack": ["MXNDArrayCallDLPackDeleter"],
+    "last_error": ["MXGetLastError"],
+    "chunk_is_blocked": ["_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"],
+    "unblock_chunk": ["_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv"],
+    "unblocked_copy": ["_ZNK5mxnet7NDArray15Reorder2DefaultEv"],
+}
+
+Function = Callable[..., Any]
+_replacements: dict[str, tuple[Function, Function]] = {}
+
+
+def patch(target: str, when: Function = lambda _: True) -> Callable[[Function], Function]:
+    """Where `when(first argument)` holds, the decorated function runs instead, given the original first."""
+
+    def declare(replacement: Function) -> Function:
+        _replacements[target] = replacement, when
+        return replacement
+
+    return declare
+
+
+def apply_patches() -> None:
+    assert _replacements.keys() == PATCHES.keys()
+    for target, (replacement, when) in _replacements.items():
+        path, _, name = target.rpartition(".")
+        if hasattr(mx, path.partition(".")[0]):
+            owner = attrgetter(path)(mx)
+            setattr(owner, name, _patched(getattr(owner, name), replacement, when))
+
+
+def _patched(original: Function, replacement: Function, when: Function) -> Function:
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if when(args[0] if args else kwargs.get("kvstore")):
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return patched
+
+
+def attached(holder: Any) -> Any:
+    """What the front end keeps on a Trainer, Module or Parameter, or None."""
+    return getattr(holder, "_hvd", None)
+
+
+def attach(holder: Any, ours: Any) -> None:
+    holder._hvd = ours
+
+
+def _member(name: str) -> Any:
+    return property(lambda self: getattr(self.of, name), lambda self, value: setattr(self.of, name, value))
+
+
+class _Inside:
+    def __init__(self, of: Any) -> None:
+        self.of = of
+
+
+class InsideTrainer(_Inside):
+    params = _member("_params")
+    params_to_init = _member("_params_to_init")
+    optimizer = _member("_optimizer")
+    updaters = _member("_updaters")
+    scale = _member("_scale")
+    store_options = _member("_kvstore_params")
+    has_sparse_weight = _member("_contains_sparse_weight")
+    compression = _member("_compression_params")
+    loss_scaler = property(lambda self: getattr(self.of, "_amp_loss_scaler", None))
+
+
+class InsideModule(_Inside):
+    group = _member("_exec_group")
+    host_weights = _member("_arg_params")
+    host_is_stale = _member("_params_dirty")
+    store = _member("_kvstore")
+    on_store = _member("_update_on_kvstore")
+    updater = _member("_updater")
+    states_to_load = _member("_preload_opt_states")
+    # Of a BucketingModule.
+    current_bucket = _member("_curr_module")
+    default_bucket = property(lambda self: self.of._buckets[self.of._default_bucket_key])
+
+
+class InsideOptimizer(_Inside):
+    counts = _member("_index_update_count")
+    counts_by_device = _member("_all_index_update_counts")
+    COUNTS = ("_index_update_count", "_all_index_update_counts")
+
+
+data_of = attrgetter("_data")  # of a Parameter, unwatched: a list by device, or None
+gradients_of = attrgetter("_grad")
+storage_of = attrgetter("_stype")
+is_deferred = attrgetter("_deferred_init")
+is_fresh = attrgetter("_fresh_grad")  # of an array: whether backward has written its gradient
+
+
+def set_fresh(array: Any, fresh: bool) -> None:
+    array._fresh_grad = fresh
+
+
+def updaters_of(holder: Any) -> list[Any]:
+    """Of a Trainer, Module or store that is not ours."""
+    return getattr(holder, "_updaters", None) or [getattr(holder, "_updater", None)]
+
+
+def native_version() -> int:
+    version = ctypes.c_int()
+    check_call(_LIB.MXGetVersion(ctypes.byref(version)))
+    return version.value
+
+
+def native_functions() -> dict[str, int]:
+    """The addresses of those that this build has."""
+    found = {
+        name: getattr(_LIB, each, None)
+        for name, all_ in _SYMBOLS.items()
+        for each in all_
+        if hasattr(_LIB, each)
+    }
+    return {
+        name: ctypes.cast(function, ctypes.c_void_p).value or 0
+        for name, function in found.items()
+        if function
+    }
+
+
+def new_handle(shape: tuple[int, ...], context: Any, dtype: Any) -> Any:
+    """Unlike mx.nd.empty, it takes shapes that are empty or have no dimensions."""
+    return mx.nd.ndarray._new_alloc_handle(shape, context, True, dtype)
+
+
+def address_of(idle_array: Any) -> int:
+    pointer = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(idle_array.handle, ctypes.byref(pointer)))
+    return pointer.value or 0
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """MXNet 2's hybridize records the operators that run while it traces."""
+    tracing = getattr(mx, "_deferred_compute", None)
+    return tracing.context(False) if tracing else nullcontext()

@@ -1,0 +1,129 @@
+"""DistributedOptimizer. A Trainer or Module that is given one takes whole steps; other callers come here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import mxnet as mx
+
+from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
+from kvstore_hvd.mx import arrays
+from kvstore_hvd.mx.optimizer import OptimizerUpdate, applying
+from kvstore_hvd.training.descriptions import describe
+from kvstore_hvd.training.exchange import Exchange
+from kvstore_hvd.training.parameters import Parameter, Table
+from kvstore_hvd.training.replica import Replica
+
+
+class Averaging:
+    """Horovod's options for averaging gradients over a process set."""
+
+    def __init__(self, process_set: ProcessSet, predivide: float, groups: int) -> None:
+        if not 0 < predivide < math.inf or groups < 0:
+            raise ValueError(
+                f"gradient_predivide_factor must be above 0 and num_groups at least 0, not {predivide} and "
+                f"{groups}."
+            )
+        self.size, self.predivide, self.groups = len(process_set.members()), float(predivide), int(groups)
+        self._process_set = process_set
+
+    def open(self, kind: str) -> Exchange | None:
+        """None on a rank outside the process set, which then trains alone."""
+        if not self._process_set.included():
+            return None
+        return Exchange(kind, self._process_set.communicator, arrays, 1 / self.predivide)
+
+
+class DistributedOptimizer(mx.optimizer.Optimizer):
+    """Wraps an optimizer so that it averages gradients over the ranks; for a Module with `kvstore=None`.
+
+    With `skip_average` it sums them. Attributes are those of the wrapped optimizer.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+        skip_average: bool = False,
+    ) -> None:
+        averaging = Averaging(process_set, gradient_predivide_factor, num_groups)
+        exchange, replica = averaging.open("optimizer"), None
+        update = OptimizerUpdate(lambda: [SimpleNamespace(optimizer=self, states={})], Table())
+        if exchange:
+            replica = Replica(exchange, Table(), update, groups=averaging.groups)
+        self.__dict__.update(_optimizer=optimizer, _skip_average=skip_average, _update=update)
+        self.__dict__.update(averaging=averaging, replica=replica)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_optimizer"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "wrapped":
+            self.__dict__["_optimizer"] = value
+        else:
+            setattr(self._optimizer, name, value)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError(
+            "A DistributedOptimizer cannot be pickled or copied. Use save_states, or copy the one inside."
+        )
+
+    @property
+    def wrapped(self) -> Any:
+        return self._optimizer
+
+    def open_for_a_model(self) -> Exchange | None:
+        return self.replica and self.averaging.open(f"{self.replica.exchange.space.label}, model")
+
+    def averaging_factor(self, on_a_store: bool) -> float:
+        """What is left to multiply the sums by. A store's are over all ranks, and not divided."""
+        averaging = self.averaging
+        if not self.replica or (
+            on_a_store and averaging.size < self.replica.exchange.communicator.runtime.size
+        ):
+            return 1.0
+        return (1 if on_a_store else averaging.predivide) / (1 if self._skip_average else averaging.size)
+
+    def _step(self, run: Callable[..., None], index: Any, weight: Any, grad: Any, state: Any) -> None:
+        if applying.get() or not self.replica:
+            return run(index, weight, grad, state)
+
+        def apply() -> None:
+            with self._update.running():
+                run(index, weight, grad, state)
+
+        listed = zip(index, weight, grad) if isinstance(index, (list, tuple)) else [(index, weight, grad)]
+        parameters = [self._parameter(describe(key), *pair) for key, *pair in listed]
+        return self.replica.step_apart(parameters, apply=apply)
+
+    def _parameter(self, key: Any, weight: Any, gradient: Any) -> Parameter:
+        priority = -key if isinstance(key, int) else 0
+        return Parameter(
+            str(self.idx2name.get(key, key)), lambda: [weight], lambda: [gradient], key=key, priority=priority
+        )
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._step(self._optimizer.update, index, weight, grad, state)
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._step(self._optimizer.update_multi_precision, index, weight, grad, state)
+
+    def create_state(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state(index, weight)
+
+    def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state_multi_precision(index, weight)
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._optimizer.set_learning_rate(lr)
+
+    def set_lr_mult(self, args_lr_mult: Any) -> None:
+        self._optimizer.set_lr_mult(args_lr_mult)
+
+    def set_wd_mult(self, args_wd_mult: Any) -> None:
+        self._optimizer.set_wd_mult(args_wd_mult)

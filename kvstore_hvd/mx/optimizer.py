@@ -1,0 +1,149 @@
+"""MXNet's optimizers as an `Update`: their settings, and running them."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+
+from kvstore_hvd.mx import arrays, compat
+from kvstore_hvd.mx.optimizer_states import OptimizerStates, adopt_schedule
+from kvstore_hvd.training.descriptions import describe, is_simple
+from kvstore_hvd.training.parameters import Parameter, Table
+from kvstore_hvd.training.update import Nature, Setting
+
+# Set while a replica runs the optimizer, when a DistributedOptimizer must not sum the gradients again.
+applying: ContextVar[bool] = ContextVar("applying", default=False)
+
+_NATURES = {"SGLD": Nature.NOISY, "Nadam": Nature.ORDERED, "LBSGD": Nature.ORDERED, "LARS": Nature.ORDERED}
+_NO_SETTINGS = frozenset({"aggregate_num", "allow_np_array", "sym_info"})  # they describe this process
+_TITLES = {"lr": "learning_rate (lr)", "wd": "weight decay (wd)"}
+_MULTIPLIERS = ("lr_mult", "wd_mult")
+
+
+def _is_mxnets(thing: Any) -> bool:
+    return type(thing).__module__.startswith("mxnet.")
+
+
+class OptimizerUpdate(OptimizerStates):
+    """`updaters()` has one for each device that runs the optimizer. Other devices get copies."""
+
+    def __init__(
+        self,
+        updaters: Callable[[], list[Any]],
+        table: Table,
+        trainer: compat.InsideTrainer | None = None,
+        on_a_store: bool = False,
+    ) -> None:
+        super().__init__(updaters, table, trainer)
+        self._on_a_store = on_a_store
+        self._devices: list[int] = []
+
+    @property
+    def nature(self) -> Nature:
+        kinds = [
+            kind.__name__ for kind in type(self.optimizer).__mro__ if kind.__module__.startswith("mxnet.")
+        ]
+        known = _NATURES.get(kinds[0], Nature.PURE) if kinds else Nature.UNKNOWN
+        return known if known is Nature.NOISY or _is_mxnets(self.optimizer) else Nature.UNKNOWN
+
+    def settings(self) -> dict[Setting, Any]:
+        optimizer = self.optimizer
+        if _is_mxnets(optimizer.lr_scheduler):
+            optimizer.lr_scheduler(optimizer.num_update)  # as on a rank that has logged its learning rate
+        values = {name: value for name, value in vars(optimizer).items() if is_simple(value)}
+        values["lr_scheduler"] = optimizer.lr_scheduler
+        if self._trainer:  # it sets rescale_grad from this and the batch size
+            values["rescale_grad"] = self._trainer.scale
+        settings: dict[Setting, Any] = {
+            (_TITLES.get(name, name), None): describe(values[name])
+            for name in sorted(values.keys() - _NO_SETTINGS)
+        }
+        for key, slots in self._slots_by_key().items():
+            for name in _MULTIPLIERS:
+                if (multiplier := _multiplier(optimizer, name, slots[0])) != 1:
+                    settings[name, key] = float(multiplier)
+        return settings
+
+    def export(self, settings: Sequence[Setting]) -> dict[Setting, Any]:
+        own = self.settings()
+        exported = {each: own.get(each, 1.0) for each in settings if each in own or each[1] is not None}
+        if exported.pop(("lr_scheduler", None), False) is not False:
+            with contextlib.suppress(Exception):  # the replica check tells if one that cannot travel matters
+                exported["lr_scheduler", None] = cloudpickle.dumps(self.optimizer.lr_scheduler)
+        return exported
+
+    def adopt(self, exported: dict[Setting, Any]) -> None:
+        optimizer, names = self.optimizer, {title: name for name, title in _TITLES.items()}
+        for (name, key), value in exported.items():
+            if key is not None:
+                for slot in self._slots_by_key().get(key, [key]):
+                    _set_multiplier(optimizer, name, slot, value)
+            elif name == "lr_scheduler":
+                adopt_schedule(optimizer, pickle.loads(value))
+            elif name == "rescale_grad" and self._trainer:
+                self._trainer.scale = value
+            else:
+                setattr(optimizer, names.get(name, name), value)
+
+    def _slots_by_key(self) -> dict[Any, Sequence[Any]]:
+        if self._table:
+            return {each.key: each.slots for each in self._table}
+        optimizer = self.optimizer
+        others = {*optimizer.lr_mult, *optimizer.wd_mult} - set(optimizer.idx2name.values())
+        slots = sorted({*optimizer.param_dict, *optimizer.idx2name, *others}, key=str)
+        return {describe(slot): [slot] for slot in slots}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a run of the optimizer on summed gradients."""
+        outer, optimizer = self._updaters()[0].optimizer, self.optimizer
+        scale, token = optimizer.rescale_grad, applying.set(True)
+        if outer is not optimizer:
+            optimizer.rescale_grad = scale * outer.averaging_factor(self._on_a_store)
+        try:
+            with arrays.unrecorded():
+                yield
+        finally:
+            applying.reset(token)
+            if outer is not optimizer:
+                optimizer.rescale_grad = scale
+
+    def apply(self, parameters: Sequence[Parameter]) -> None:
+        if not parameters:
+            return
+        values: list[Any] = [each.values() for each in parameters]
+        gradients: list[Any] = [each.gradients() for each in parameters]
+        # A second run of one that is not pure would give the next device other weights.
+        updaters = self._updaters()[: len(values[0]) if self.nature is Nature.PURE else 1]
+        devices = [array.context.device_id for array in values[0][: len(updaters)]]
+        if self._table and self._devices not in ([], devices):
+            self.free_counts_from_devices()
+        self._devices = devices
+        with self.running():
+            for device, updater in enumerate(updaters):
+                slots = [each.slots[device % len(each.slots)] for each in parameters]
+                updater(slots, [each[device] for each in gradients], [each[device] for each in values])
+        for copies in values:
+            for array in copies[len(updaters) :]:
+                arrays.copy_into(copies[0], array)
+
+
+def _multiplier(optimizer: Any, name: str, slot: Any) -> float:
+    """MXNet looks for it in this order."""
+    if slot in optimizer.param_dict:
+        return getattr(optimizer.param_dict[slot], name)
+    given = getattr(optimizer, name)
+    return given[slot] if slot in given else given.get(optimizer.idx2name.get(slot), 1.0)
+
+
+def _set_multiplier(optimizer: Any, name: str, slot: Any, value: float) -> None:
+    if slot in optimizer.param_dict:
+        setattr(optimizer.param_dict[slot], name, value)
+    else:
+        given = getattr(optimizer, name)
+        given[slot if slot in given else optimizer.idx2name.get(slot, slot)] = value

@@ -1,0 +1,204 @@
+"""An optimizer's states and update counts, as a value and as MXNet's file.
+
+MXNet indexes them by this rank's numbering of the parameters, and the counts also by device id. Whatever
+comes from another rank or a file is therefore taken by the parameters' keys.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mxnet as mx
+
+from kvstore_hvd.collectives.checksums import checksum
+from kvstore_hvd.mx import compat
+from kvstore_hvd.mx.arrays import NDArray, unrecorded
+from kvstore_hvd.training.atomic_file import replacing
+from kvstore_hvd.training.parameters import Table, in_agreed_order, without_numbers
+
+# On the optimizer in a Trainer's file: the name of the parameter with each index. MXNet ignores it.
+_NAMES = "parameter_names"
+# These go by this rank's names.
+_NAMED_ATTRIBUTES = ("idx2name", "sym_info", "lr_mult", "wd_mult")
+
+
+class _State(NamedTuple):
+    optimizer: str
+    parameters: int
+    states: dict[Any, Any]
+    counts: dict[Any, int]
+    by_parameter: dict[str, dict[Any, Any]]  # further attributes that an optimizer indexes as its states
+    attributes: dict[str, Any]
+    loss_scaler: dict[str, Any] | None
+
+
+class _CountsForEveryDevice(dict):
+    def __init__(self, counts: dict[Any, int]) -> None:
+        self.counts = counts
+
+    def __contains__(self, device_id: object) -> bool:
+        return True
+
+    def __missing__(self, device_id: int) -> dict[Any, int]:
+        return self.setdefault(device_id, dict(self.counts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self) or {0: self.counts},)  # saved states must open without this package
+
+
+class OptimizerStates:
+    def __init__(
+        self, updaters: Callable[[], list[Any]], table: Table, trainer: compat.InsideTrainer | None = None
+    ) -> None:
+        self._updaters, self._table, self._trainer = updaters, table, trainer
+        self._own_keys = {slot: each.key for each in table for slot in each.slots}
+
+    @property
+    def optimizer(self) -> Any:
+        """The one inside, if it is a DistributedOptimizer."""
+        outer = self._updaters()[0].optimizer
+        return outer.wrapped if hasattr(type(outer), "averaging_factor") else outer
+
+    @property
+    def name(self) -> str:
+        return type(self.optimizer).__name__
+
+    def state(self) -> _State:
+        scaler = self._trainer and self._trainer.loss_scaler
+        state = self._state_of(self._updaters()[0].states, self._own_keys)
+        return state._replace(states=_on_host(state.states), loss_scaler=vars(scaler) if scaler else None)
+
+    def restore(self, state: _State, origin: str) -> None:
+        if (state.optimizer, state.parameters) != (self.name, len(self._table)):
+            raise ValueError(
+                f"{origin} has {state.optimizer} for {state.parameters or 'its'} parameters, but this rank "
+                f"has {self.name} for {len(self._table) or 'its'}. Make the same optimizer on every rank."
+            )
+        # In place, as the script may hold the optimizer or its schedule.
+        optimizer, attributes = self.optimizer, dict(state.attributes)
+        adopt_schedule(optimizer, attributes.pop("lr_scheduler"))
+        vars(optimizer).update(
+            attributes, **{name: self._by_slot(each) for name, each in state.by_parameter.items()}
+        )
+        self._set_counts(self._by_slot(state.counts))
+        self._set_states(state.states)
+        if state.loss_scaler and self._trainer and self._trainer.loss_scaler:
+            vars(self._trainer.loss_scaler).update(state.loss_scaler)
+
+    def fingerprint(self) -> int:
+        state = self._state_of(self._updaters()[0].states, self._own_keys)
+        sums = {key: list(map(checksum, _arrays_in(each))) for key, each in state.states.items()}
+        facts = [sorted(map(repr, each.items())) for each in (sums, state.counts)]
+        return zlib.crc32(repr((facts, self.optimizer.num_update)).encode())
+
+    def save(self, path: str | os.PathLike[str], with_optimizer: bool) -> None:
+        states, optimizer = self._updaters()[0].states, self.optimizer
+        if self._trainer:
+            vars(optimizer)[_NAMES] = {each.slots[0]: each.name for each in self._table}
+        try:
+            data = pickle.dumps((states, optimizer) if with_optimizer else states)
+        finally:
+            vars(optimizer).pop(_NAMES, None)
+        with replacing(path) as draft:
+            Path(draft).write_bytes(data)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        states = pickle.loads(Path(path).read_bytes())
+        if not isinstance(states, tuple):
+            names = {slot: slot for slot in states if isinstance(slot, str)}  # a Module's, on a store
+            return self._set_states(_by_key(states, self._keys_for(names)))
+        states, loaded = states
+        keys = self._keys_for(loaded.__dict__.pop(_NAMES, {}))
+        loaded.param_dict = self.optimizer.param_dict
+        self._replace_optimizer(loaded)
+        return self.restore(self._state_of(states, keys), "The file")
+
+    def free_counts_from_devices(self) -> None:
+        self._set_counts(self._counts())
+
+    def _replace_optimizer(self, new: Any) -> None:
+        """As in MXNet, a file's optimizer takes the place of the present one."""
+        outer = self._updaters()[0].optimizer
+        if outer is not self.optimizer:
+            outer.wrapped, new = new, outer
+        for updater in self._updaters():
+            updater.optimizer = new
+        if self._trainer:
+            self._trainer.optimizer = new
+
+    def _keys_for(self, names: Mapping[Any, str]) -> dict[Any, Any]:
+        """For a file's indices with these names, if they are this model's apart from their numbers."""
+        theirs = in_agreed_order((name, (slot, without_numbers(name))) for slot, name in names.items())
+        for own in (list(self._table), [each for each in self._table if each.gradients()]):
+            if theirs and [stem for _, stem in theirs] == [without_numbers(each.name) for each in own]:
+                return {slot: each.key for (slot, _), each in zip(theirs, own)}
+        return self._own_keys
+
+    def _state_of(self, states: dict[Any, Any], keys: dict[Any, Any]) -> _State:
+        local = ("param_dict", *compat.InsideOptimizer.COUNTS, *(_NAMED_ATTRIBUTES if self._table else ()))
+        attributes = {name: value for name, value in vars(self.optimizer).items() if name not in local}
+        indexed = [
+            name for name, each in attributes.items() if type(each) is dict and each.keys() <= keys.keys()
+        ]
+        by_parameter = {name: _by_key(attributes.pop(name), keys) for name in indexed}
+        counts = _by_key(self._counts(), keys)
+        return _State(
+            self.name, len(self._table), _by_key(states, keys), counts, by_parameter, attributes, None
+        )
+
+    def _by_slot(self, by_key: dict[Any, Any]) -> dict[Any, Any]:
+        slots = {each.key: each.slots for each in self._table}
+        return {slot: value for key, value in by_key.items() for slot in slots.get(key, [key])}
+
+    def _counts(self) -> dict[Any, int]:
+        inside, counts = compat.InsideOptimizer(self.optimizer), dict[Any, int]()
+        for of_device in (inside.counts, *inside.counts_by_device.values()):
+            counts.update({slot: max(count, counts.get(slot, 0)) for slot, count in of_device.items()})
+        return counts
+
+    def _set_counts(self, counts: dict[Any, int]) -> None:
+        inside = compat.InsideOptimizer(self.optimizer)
+        inside.counts_by_device, inside.counts = _CountsForEveryDevice(counts), dict(counts)
+
+    def _set_states(self, by_key: dict[Any, Any]) -> None:
+        for updater in dict.fromkeys(self._updaters()):
+            updater.states = _on_host(self._by_slot(by_key))
+            updater.states_synced = dict.fromkeys(
+                updater.states, False
+            )  # it moves each to its weight's device
+
+
+def adopt_schedule(optimizer: Any, schedule: Any) -> None:
+    own = optimizer.lr_scheduler
+    if isinstance(schedule, mx.lr_scheduler.LRScheduler) and type(own) is type(schedule):
+        vars(own).update(vars(schedule))
+    else:
+        optimizer.lr_scheduler = schedule
+
+
+def _by_key(by_slot: dict[Any, Any], keys: dict[Any, Any]) -> dict[Any, Any]:
+    """Of a parameter's devices, the first counts."""
+    return {keys.get(slot, slot): value for slot, value in reversed(by_slot.items())}
+
+
+def _on_host(states: dict[Any, Any]) -> dict[Any, Any]:
+    return {index: _host_copy(state) for index, state in states.items()}
+
+
+def _host_copy(state: Any) -> Any:
+    if isinstance(state, NDArray):
+        with unrecorded():
+            return state.copyto(mx.cpu())
+    return type(state)(map(_host_copy, state)) if type(state) in (tuple, list) else state
+
+
+def _arrays_in(state: Any) -> Iterator[Any]:
+    if isinstance(state, NDArray):
+        yield state
+    for each in state if isinstance(state, (tuple, list)) else ():
+        yield from _arrays_in(each)

@@ -1,0 +1,36 @@
+"""What the step needs to do with a framework's arrays. None of it may be recorded for differentiation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+DENSE = 0
+
+
+class Arrays(Protocol):
+    def error(self, message: str) -> Exception:
+        """The exception that the framework's users expect of a failed exchange."""
+
+    def describe(self, array: Any, /) -> tuple[int, int, int]:
+        """Its kind of storage, its device, and a number that views of one array share."""
+
+    def is_float(self, array: Any) -> bool: ...
+    def empty_like(self, array: Any) -> Any: ...
+    def duplicate(self, array: Any) -> Any:
+        """A dense copy."""
+
+    def copy_into(self, source: Any, target: Any) -> None: ...
+    def zero(self, array: Any) -> None: ...
+    def add(self, arrays: Sequence[Any], dtype: str | None = None) -> Any:
+        """Their sum, on the first one's device."""
+
+    def divide(self, array: Any, divisor: int) -> Any: ...
+    def to_numpy(self, array: Any) -> np.ndarray: ...
+    def fill(self, array: Any, values: np.ndarray) -> None: ...
+    def rows_of(self, sparse: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the rows that it holds, as int64, and their values."""
+
+    def from_rows(self, ids: np.ndarray, rows: Any, like: Any) -> Any: ...

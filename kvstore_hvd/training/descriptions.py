@@ -1,0 +1,39 @@
+"""Describes a script's objects in built-in types, so that ranks can compare them."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
+
+def is_simple(value: Any) -> bool:
+    """Whether `describe` loses nothing of it."""
+    if type(value) in (list, tuple):
+        return all(map(is_simple, value))
+    return type(value) in _SCALARS or isinstance(value, (np.number, np.bool_))
+
+
+def describe(value: Any, depth: int = 4) -> Any:
+    """What lies deeper than `depth`, or in an array, is left out."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, np.generic):
+        return value.item() if is_simple(value) else str(value)
+    if depth == 0:
+        return None
+    if isinstance(value, (list, tuple)):
+        parts = [describe(each, depth - 1) for each in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, dict):
+        return {describe(key): describe(each, depth - 1) for key, each in value.items() if is_simple(key)}
+    if inspect.isfunction(value):
+        outside = {name: value.__globals__.get(name) for name in value.__code__.co_names}
+        outside.update(inspect.getclosurevars(value).nonlocals, defaults=value.__defaults__)
+        return value.__qualname__, describe(outside, depth - 1)
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return None
+    return type(value).__name__, describe(getattr(value, "__dict__", None), depth - 1)

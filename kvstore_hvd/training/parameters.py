@@ -1,0 +1,95 @@
+"""The table of a model's parameters, which pairs them up across ranks."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+_NUMBERS = re.compile(r"(\d+)")
+_Value = TypeVar("_Value")
+
+
+class Role(enum.Enum):
+    WEIGHT = enum.auto()
+    STATISTIC = enum.auto()  # each rank's forward pass changes it, as with BatchNorm's running mean
+
+
+@dataclass(eq=False)
+class Parameter:
+    name: str  # this rank's own
+    # An array for each device, or None while it has no values, or is not trained.
+    values: Callable[[], list[Any] | None]
+    gradients: Callable[[], list[Any] | None] = lambda: None
+    slots: Sequence[Any] = ()  # for each device, the optimizer's index for it
+    role: Role = Role.WEIGHT
+    key: Any = None  # the same on all ranks
+    priority: int = 0  # the next pass needs the first layers first
+    label: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.label = f"parameter '{self.name}'"
+
+
+class Table:
+    """Ranks may list parameters in other orders and number their names differently, so they pair by key.
+
+    Iterating gives the order of the keys, which all ranks share without a word.
+    """
+
+    def __init__(self, in_layer_order: Sequence[Parameter] = (), in_update_order: Sequence[Parameter] = ()):
+        self._in_key_order = in_agreed_order([(each.name, each) for each in in_layer_order])
+        for position, parameter in enumerate(self._in_key_order):
+            parameter.key = f"#{position}"
+        for position, parameter in enumerate(in_layer_order):
+            parameter.priority = -position
+        self.own_orders = [[each.key for each in order] for order in (in_layer_order, in_update_order)]
+        # What travels together must be the same everywhere, so this waits for `adopt_orders`.
+        self.in_layer_order = self._in_key_order
+        self.in_update_order = list(in_update_order)
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return iter(self._in_key_order)
+
+    def __len__(self) -> int:
+        return len(self._in_key_order)
+
+    def adopt_orders(self, orders: Sequence[Sequence[str]]) -> None:
+        """Take another rank's `own_orders`."""
+        places = [{key: place for place, key in enumerate(order)} for order in orders]
+        self.in_layer_order = sorted(self, key=lambda each: places[0].get(each.key, len(self)))
+        self.in_update_order.sort(key=lambda each: places[1].get(each.key, len(self)))
+
+
+def named(params: Any) -> list[tuple[str, Any]]:
+    """The pairs of a dict or ParameterDict, or of a list of parameters, arrays or pairs, as given."""
+    if hasattr(params, "items"):
+        return [(str(name), value) for name, value in params.items()]
+    if not isinstance(params, Iterable) or isinstance(params, str) or hasattr(params, "shape"):
+        raise ValueError(
+            f"Expected a dict, ParameterDict or list of parameters, not {type(params).__name__}."
+        )
+    return [
+        (str(each[0]), each[1])
+        if isinstance(each, tuple)
+        else (str(getattr(each, "name", None) or index), each)
+        for index, each in enumerate(params)
+    ]
+
+
+def in_agreed_order(pairs: Iterable[tuple[str, _Value]]) -> list[_Value]:
+    """The values, sorted by their names with numbers by value.
+
+    Automatic numbering (dense9, dense10) shifts on a rank that has built another net. This order does not.
+    """
+
+    def parts(pair: tuple[str, _Value]) -> list[int | str]:
+        return [int(part) if part.isdecimal() else part for part in _NUMBERS.split(pair[0])]
+
+    return [value for _, value in sorted(pairs, key=parts)]
+
+
+def without_numbers(name: str) -> str:
+    return _NUMBERS.sub("#", name)

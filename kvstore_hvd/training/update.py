@@ -1,0 +1,52 @@
+"""What a step needs of an optimizer."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from kvstore_hvd.training.parameters import Parameter
+
+Setting = tuple[str, Any]  # its name, and None or the key of the one parameter that it is for
+
+
+class Nature(enum.Enum):
+    """What a new weight depends on, beyond that parameter's own gradient and states, and the settings."""
+
+    PURE = enum.auto()
+    ORDERED = enum.auto()  # on the updates before it
+    NOISY = enum.auto()  # on random numbers
+    UNKNOWN = enum.auto()
+
+
+class Update(Protocol):
+    @property
+    def name(self) -> str:
+        """Of the optimizer's class."""
+
+    @property
+    def nature(self) -> Nature: ...
+    def settings(self) -> dict[Setting, Any]:
+        """In built-in types. An object, such as a schedule, is described."""
+
+    def export(self, settings: Sequence[Setting]) -> Any:
+        """What `adopt` needs on another rank to make these settings its own, in built-in types."""
+
+    def adopt(self, exported: Any) -> None: ...
+    def state(self) -> Any:
+        """States, update counts and settings, by the parameters' keys and in host memory. It pickles."""
+
+    def restore(self, state: Any, origin: str) -> None:
+        """`origin` says where the state is from, for the error if it does not fit."""
+
+    def save(self, path: str | os.PathLike[str], with_optimizer: bool) -> None:
+        """In the framework's own format."""
+
+    def load(self, path: str | os.PathLike[str]) -> None: ...
+    def fingerprint(self) -> int:
+        """Of the states and update counts."""
+
+    def apply(self, parameters: Sequence[Parameter]) -> None:
+        """Update them on all their devices, in this order, by their gradients."""
