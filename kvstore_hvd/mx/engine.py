@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from kvstore_hvd import _native
 from kvstore_hvd.collectives import submit
 from kvstore_hvd.collectives.foreign import gpu_support
 from kvstore_hvd.errors import CollectiveError
+from kvstore_hvd.process import exit_order
 
 NDArray = mx.nd.NDArray
 
@@ -73,8 +73,7 @@ def bind() -> None:
             addresses[name] = ctypes.cast(function, ctypes.c_void_p).value or 0
     _native.bind_mxnet(version.value, NDArray, addresses, _prepare_gpu)
     submit.engine = ENGINE
-    if exits := sys.modules.get("kvstore_hvd.runtime.exits"):  # the job started before MXNet was imported
-        exits.run_first_at_exit()
+    exit_order.stay_first()  # the job may have started before MXNet was imported
 
 
 def _prepare_gpu() -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mpi4py import MPI
 
@@ -19,23 +18,25 @@ from kvstore_hvd.backends.shared_memory import unlink_mpi_segments
 from kvstore_hvd.control.names import describe_ranks
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import insist
-from kvstore_hvd.runtime import exits
-from kvstore_hvd.runtime.watchdog import abort_job
+from kvstore_hvd.process import exits, forks
+from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.settings import Settings
 
 _LAUNCHED_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _SHORTEST_WAIT_SECONDS = 5.0  # imports take their time, however short the stall times are
 
 
-def start_mpi() -> None:
+def start_mpi(job: exits.Job, settle: Callable[[], None]) -> None:
+    """Also hooks into the process, as from now on a rank that fails must take the others with it."""
     if MPI.Is_finalized():
         raise CollectiveError(
             "MPI has been finalized and cannot start again. Call MPI.Finalize() last, or not at all."
         )
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
-        atexit.register(exits.finalize_mpi)  # mpi4py finalizes only what it has started
-    exits.install()
+        exits.finalize_mpi_at_exit()  # mpi4py finalizes only what it has started
+    exits.install(job)
+    forks.install(settle)
     if MPI.COMM_WORLD.size == 1:
         unlink_mpi_segments()  # Open MPI leaves that to its launcher, and there may be none
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:

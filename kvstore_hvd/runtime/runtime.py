@@ -22,12 +22,13 @@ from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import GLOBAL_SET, prefix_of, process_set_of
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import logger
+from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.runtime import bootstrap, topology
 from kvstore_hvd.runtime.coordinator import Coordinator
 from kvstore_hvd.runtime.mail import Mail
 from kvstore_hvd.runtime.spaces import Space
 from kvstore_hvd.runtime.timeline import Timeline
-from kvstore_hvd.runtime.watchdog import Watchdog, abort_job
+from kvstore_hvd.runtime.watchdog import Watchdog
 from kvstore_hvd.settings import Hierarchy
 
 _STATS_SECONDS = 5.0
@@ -48,9 +49,9 @@ class Runtime:
         self._counters: dict[object, Iterator[int]] = defaultdict(itertools.count)
         self._spaces: weakref.WeakValueDictionary[bytes, Space] = weakref.WeakValueDictionary()
 
-        self._mail = Mail(mpi.duplicate(comm))
-        self._mail.handlers["lateness"] = lambda *_: self.main.cycle.lateness()
-        self.timeline = Timeline(self._mail, mpi.broadcast_object(comm, time.time()))
+        self.mail = Mail(mpi.duplicate(comm))
+        self.mail.handlers["lateness"] = lambda *_: self.main.cycle.lateness()
+        self.timeline = Timeline(self.mail, mpi.broadcast_object(comm, time.time()))
         self._check_and_warn()
         _native.use_simd(settings.simd)
 
@@ -60,7 +61,7 @@ class Runtime:
         self.main = Coordinator(self.world, settings, self.timeline, self._note_failure)
         self.side = Coordinator(side_world, side_settings, self.timeline, self._note_failure)
         self.coordinators = (self.main, self.side)
-        self.watchdog = Watchdog(settings, self._mail, self.timeline, self.coordinators)
+        self.watchdog = Watchdog(settings, self.mail, self.timeline, self.coordinators)
         core = settings.thread_affinity[self.world.local_position] if settings.thread_affinity else None
         for coordinator in self.coordinators:
             coordinator.start(core, self.watchdog.end_job)
@@ -125,7 +126,7 @@ class Runtime:
 
     def stats(self) -> dict[str, Any]:
         controller, executor = self.main.controller, self.main.executor
-        answers = self._mail.ask_all("lateness", None, _STATS_SECONDS)
+        answers = self.mail.ask_all("lateness", None, _STATS_SECONDS)
         # Each rank learns how late it was only in the next round, so the last one is settled here.
         longest: dict[int, float] = {}
         for _, last_round, _, waited in answers.values():
@@ -150,7 +151,7 @@ class Runtime:
             coordinator.await_end()
         self.watchdog.stop()
         self.timeline.flush()
-        if not self._mail.close(self.watchdog.frozen_seconds + 1):
+        if not self.mail.close(self.watchdog.frozen_seconds + 1):
             log.insist(logging.CRITICAL, "A rank froze or was cut off during shutdown. Ending the job.")
             abort_job(1)
         self.timeline.close()

@@ -61,9 +61,10 @@ def start(comm: Any = None) -> Runtime:
                     f"or point MPI4PY_LIBMPI to your cluster's. mpi4py says: {error}"
                 ) from error
             from kvstore_hvd.runtime import bootstrap
+            from kvstore_hvd.runtime.endings import Endings
             from kvstore_hvd.runtime.runtime import Runtime
 
-            bootstrap.start_mpi()
+            bootstrap.start_mpi(Endings(lambda: runtime, stop), settle)
             _replace(Runtime(comm))
         return current()
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
-import os
-import signal
 import sys
 import threading
 import time
@@ -16,11 +13,11 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from kvstore_hvd import _native
-from kvstore_hvd.backends.shared_memory import unlink_mpi_segments
 from kvstore_hvd.control.operation import Kind, decode_signature
 from kvstore_hvd.control.stalls import Status, Waiting, describe_recent, describe_stall
 from kvstore_hvd.log import insist
+from kvstore_hvd.process.abort import abort_job
+from kvstore_hvd.process.signals import SignalWatch
 from kvstore_hvd.runtime.coordinator import Coordinator
 from kvstore_hvd.runtime.mail import Mail
 from kvstore_hvd.runtime.timeline import Timeline
@@ -29,22 +26,7 @@ from kvstore_hvd.settings import Settings
 FROZEN_SECONDS = 600.0  # unless a stall shutdown time is set
 _TICK_SECONDS = 0.1
 _ANSWER_SECONDS = 1.0
-_SIGNAL_GRACE_SECONDS = 1.5
 _STACK_DEPTH = 12
-_ABORT_SECONDS = 2
-
-
-def abort_job(status: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    unlink_mpi_segments()
-    time.sleep(0.1)  # a launcher may drop the output that it has not yet forwarded
-    # MPI_Abort can wait for a launcher that is cut off, and it keeps the GIL meanwhile.
-    _native.exit_after(_ABORT_SECONDS, status)
-    if not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
-        MPI.COMM_WORLD.Abort(status)
-    os._exit(status)
 
 
 class Watchdog:
@@ -62,14 +44,13 @@ class Watchdog:
         self._beat_at = self._stall_told_at = self._stall_asked_at = -math.inf
         self._batches, self._batches_at = 0, time.monotonic()  # how many have run, and since when
         self._beat: MPI.Request | None = None
-        self._signal: tuple[int, float] | None = None
+        self._signals = SignalWatch()
         # The lowest other rank that is asking around for each reason. It reports, so this one need not.
         self._lowest_asker: dict[str, int] = {}
         mail.handlers["heartbeat"] = self._hear_heartbeat
         mail.handlers["status"] = self._tell_status
 
     def start(self) -> None:
-        _native.watch_signals()
         self._thread.start()
 
     def stop(self) -> None:
@@ -128,16 +109,9 @@ class Watchdog:
             )
 
     def _check_signals(self, now: float, longest_wait: float) -> None:
-        if number := _native.watch_signals():
-            self._signal = self._signal or (number, now)
-            _native.ping_main_thread()
-        elif self._signal and _native.main_thread_answered():
-            self._signal = None  # the script's own handler has run
-        elif self._signal and min(now - self._signal[1], longest_wait) > _SIGNAL_GRACE_SECONDS:
-            name = signal.Signals(self._signal[0]).name
+        if came := self._signals.overdue(now, longest_wait):
             self.end_job(
-                f"{name} came while this rank was blocked on an exchange. Ending the job.",
-                128 + self._signal[0],
+                f"{came.name} came while this rank was blocked on an exchange. Ending the job.", 128 + came
             )
 
     def _check_stall(self, now: float, longest_wait: float) -> None:

@@ -1,0 +1,40 @@
+"""Lets a rank fork while exchanges are pending, and ends its children with it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+from kvstore_hvd import _native
+from kvstore_hvd.process.abort import has_peers
+
+_PR_SET_PDEATHSIG = 1
+_MAIN_THREAD = threading.main_thread().ident
+
+_libc = ctypes.CDLL(None)
+
+
+@functools.cache
+def install(settle: Callable[[], None]) -> None:
+    """`settle` waits for work that would otherwise be submitted after the fork has begun."""
+    os.register_at_fork(before=functools.partial(_finish_pending, settle))
+    if has_peers():
+        os.register_at_fork(after_in_child=functools.partial(_end_with_rank, os.getpid()))
+
+
+def _finish_pending(settle: Callable[[], None]) -> None:
+    """MXNet waits for all engine ops inside fork(), where the coordinator lacks the GIL to finish ours."""
+    if not _native.in_forked_child():
+        settle()
+        _native.drain_for_fork()
+
+
+def _end_with_rank(rank_pid: int) -> None:
+    """A launcher does not notice that a rank was killed while its workers keep its pipes open."""
+    # The signal comes when the forking thread ends, so only the main thread's children can have it.
+    if os.getppid() == rank_pid and threading.get_ident() == _MAIN_THREAD:
+        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
