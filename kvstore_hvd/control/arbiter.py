@@ -124,8 +124,11 @@ class Arbiter:
 
         del self._asking[name]
         if reason:
-            return checks.failure(name, operation, reason, missing)
-        entry = checks.agree(name, asking.signatures, members, self._gpus_of, self._fuse_groups)
+            entry = checks.failure(name, operation, reason, missing)
+        else:
+            entry = checks.agree(name, asking.signatures, members, self._gpus_of, self._fuse_groups)
+        if entry.error:
+            return entry._replace(asked=asking.ranks, skipped=sum(asking.faults.values()))
         if entry.devices and (members, entry.devices) != self._last_noted:
             self._last_noted = members, entry.devices
             self._last_gpus.update(zip(ranks_in(members), entry.devices))

@@ -27,6 +27,11 @@ class Entry(NamedTuple):
     # A mask of the members that did not ask. They stand in if they have joined; an error passes them by.
     absent: int = 0
     error: str = ""
+    # For an error: its part that does not name the tensor, a mask of the ranks that asked, and a mask of
+    # those among them whose arrays carried an error already.
+    reason: str = ""
+    asked: int = 0
+    skipped: int = 0
 
 
 @dataclass(eq=False)

@@ -117,6 +117,7 @@ def failure(name: bytes, operation: Operation, reason: str, absent: int) -> Entr
         fusion_class=_class_of(name),
         absent=absent,
         error=message,
+        reason=reason,
     )
 
 

@@ -93,15 +93,3 @@ def _stacks(statuses: Mapping[int, Status], awaited: int) -> list[str]:
     if len(stacks) > _MOST_STACKS:
         stacks[_MOST_STACKS:] = [f"({len(stacks) - _MOST_STACKS} more places)"]
     return stacks
-
-
-def describe_recent(statuses: Mapping[int, Status]) -> str:
-    ranks_by_history: dict[tuple[str, ...], int] = {}
-    for rank, status in sorted(statuses.items()):
-        history = tuple(status.recent)
-        ranks_by_history[history] = ranks_by_history.get(history, 0) | 1 << rank
-    return "\n".join(
-        f"Last operations of {describe_ranks(ranks)}:"
-        + ("".join(f"\n  {line}" for line in history) or " none")
-        for history, ranks in ranks_by_history.items()
-    )

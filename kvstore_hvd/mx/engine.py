@@ -15,6 +15,7 @@ from kvstore_hvd.collectives import submit
 from kvstore_hvd.collectives.foreign import gpu_support
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.process import exit_order
+from kvstore_hvd.runtime import operator_errors
 
 NDArray = mx.nd.NDArray
 
@@ -74,6 +75,7 @@ def bind() -> None:
     _native.bind_mxnet(version.value, NDArray, addresses, _prepare_gpu)
     submit.engine = ENGINE
     exit_order.stay_first()  # the job may have started before MXNet was imported
+    _offer_operator_errors()
 
 
 def _prepare_gpu() -> None:
@@ -111,3 +113,16 @@ def unrecorded() -> Iterator[None]:
     tracing = getattr(mx, "_deferred_compute", None)
     with mx.autograd.pause(), tracing.context(False) if tracing else contextlib.nullcontext():
         yield
+
+
+def _offer_operator_errors() -> None:
+    """MXNet raises an operator's error once. A job that ends for it needs the text even after that."""
+    make_error = mx.base.get_last_ffi_error
+
+    def make_and_remember() -> Exception:
+        error = make_error()
+        operator_errors.raised.append(str(error))
+        return error
+
+    mx.base.get_last_ffi_error = make_and_remember
+    operator_errors.register(mx.nd.waitall)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +25,8 @@ def watch(on_failure: Callable[[str, int], None]) -> None:
     def read(request: SystemExit) -> Any:
         code = stored.__get__(request)
         status = 0 if code is None else code if isinstance(code, int) else 1
-        # No Python code asks, so none caught it.
-        if status and sys._getframe().f_back is None:
+        # If no Python code asks, none has caught it.
+        if status and getattr(inspect.currentframe(), "f_back", None) is None:
             on_failure(f"exits with status {code!r}", status)
         return code
 

@@ -1,4 +1,4 @@
 """The running job: its queues, coordinator threads and watchdog.
 
-Only `session` and `spaces` may be imported before the job starts: the other modules start MPI.
+Only `session`, `spaces` and `operator_errors` may be imported before the job starts: others start MPI.
 """

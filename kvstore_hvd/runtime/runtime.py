@@ -25,6 +25,9 @@ from kvstore_hvd.log import logger
 from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.runtime import bootstrap, topology
 from kvstore_hvd.runtime.coordinator import Coordinator
+from kvstore_hvd.runtime.failures import Failures
+from kvstore_hvd.runtime.fatal_report import FatalReport
+from kvstore_hvd.runtime.leftovers import Leftovers
 from kvstore_hvd.runtime.mail import Mail
 from kvstore_hvd.runtime.spaces import Space
 from kvstore_hvd.runtime.timeline import Timeline
@@ -36,7 +39,7 @@ _DRAIN_POLL_SECONDS = 0.05
 
 
 class Runtime:
-    def __init__(self, wanted: Sequence[int] | MPI.Intracomm | None) -> None:
+    def __init__(self, wanted: Sequence[int] | MPI.Intracomm | None, failures: Failures) -> None:
         with bootstrap.watching_for_latecomers():
             comm = bootstrap.open_communicator(wanted)
             self.settings = settings = bootstrap.agree_on_settings(comm)
@@ -44,8 +47,7 @@ class Runtime:
         log.configure(self.rank, settings.log_level, settings.log_hide_time)
         host_of = topology.discover_hosts(comm)
         self.world = Group(GLOBAL_SET, comm, range(self.size), host_of)
-        self.failed_unseen = False  # something failed after the script's last chance to notice
-        self._leaving = False
+        self.failures = failures
         self._counters: dict[object, Iterator[int]] = defaultdict(itertools.count)
         self._spaces: weakref.WeakValueDictionary[bytes, Space] = weakref.WeakValueDictionary()
 
@@ -61,7 +63,9 @@ class Runtime:
         self.main = Coordinator(self.world, settings, self.timeline, self._note_failure)
         self.side = Coordinator(side_world, side_settings, self.timeline, self._note_failure)
         self.coordinators = (self.main, self.side)
-        self.watchdog = Watchdog(settings, self.mail, self.timeline, self.coordinators)
+        self.fatal_report = FatalReport(self.mail, self.timeline, self.coordinators, failures)
+        self._leftovers = Leftovers(self.mail, failures)
+        self.watchdog = Watchdog(settings, self.mail, self.timeline, self.coordinators, self.fatal_report)
         core = settings.thread_affinity[self.world.local_position] if settings.thread_affinity else None
         for coordinator in self.coordinators:
             coordinator.start(core, self.watchdog.end_job)
@@ -109,12 +113,7 @@ class Runtime:
         return space
 
     def _note_failure(self, entry: Entry) -> None:
-        logger.error(entry.error)
-        space = self._spaces.get(prefix_of(entry.name))
-        if self._leaving and not (space and space.failure):
-            self.failed_unseen = True
-        if space:
-            space.fail(entry.error)
+        self.failures.note(entry, self._spaces.get(prefix_of(entry.name)), self.rank)
 
     def finish_pending(self, process_set: int | None = None) -> None:
         """Wait until this rank has nothing pending, or nothing in one process set."""
@@ -144,16 +143,19 @@ class Runtime:
 
     def shutdown(self) -> None:
         """Finishes what is pending, and returns once every rank has called this."""
-        self._leaving = True
         for coordinator in self.coordinators:
             coordinator.leave()
         for coordinator in self.coordinators:
             coordinator.await_end()
+        self._leftovers.share()
+        self.fatal_report.close()
         self.watchdog.stop()
         self.timeline.flush()
         if not self.mail.close(self.watchdog.frozen_seconds + 1):
             log.insist(logging.CRITICAL, "A rank froze or was cut off during shutdown. Ending the job.")
             abort_job(1)
         self.timeline.close()
+        if not self.fatal_report.has_begun:
+            self._leftovers.report()
         for space in list(self._spaces.values()):
             space.failure = space.failure or f"{space.label} ended with hvd.shutdown(). Make a new one."

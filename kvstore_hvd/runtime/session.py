@@ -62,10 +62,12 @@ def start(comm: Any = None) -> Runtime:
                 ) from error
             from kvstore_hvd.runtime import bootstrap
             from kvstore_hvd.runtime.endings import Endings
+            from kvstore_hvd.runtime.failures import Failures
             from kvstore_hvd.runtime.runtime import Runtime
 
-            bootstrap.start_mpi(Endings(lambda: runtime, stop), settle)
-            _replace(Runtime(comm))
+            failures = Failures()
+            bootstrap.start_mpi(Endings(lambda: runtime, stop, failures), settle)
+            _replace(Runtime(comm, failures))
         return current()
 
 
@@ -91,7 +93,7 @@ def stop() -> Runtime | None:
 def _show_exception_in_progress(ending: Runtime) -> None:
     """After `finally: hvd.shutdown()`, the ranks that miss this one end the job before Python prints it."""
     error = sys.exc_info()[1]
-    if ending.size > 1 and isinstance(error, Exception):
+    if ending.size > 1 and isinstance(error, Exception) and not ending.failures.is_quoted_in(str(error)):
         insist(
             logging.ERROR, f"Shutting down while handling an exception:\n{traceback.format_exc().rstrip()}"
         )

@@ -13,12 +13,14 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
+from kvstore_hvd.control.causes import Ending
 from kvstore_hvd.control.operation import Kind, decode_signature
-from kvstore_hvd.control.stalls import Status, Waiting, describe_recent, describe_stall
+from kvstore_hvd.control.stalls import Status, Waiting, describe_stall
 from kvstore_hvd.log import insist
 from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.process.signals import SignalWatch
 from kvstore_hvd.runtime.coordinator import Coordinator
+from kvstore_hvd.runtime.fatal_report import FatalReport
 from kvstore_hvd.runtime.mail import Mail
 from kvstore_hvd.runtime.timeline import Timeline
 from kvstore_hvd.settings import Settings
@@ -31,13 +33,19 @@ _STACK_DEPTH = 12
 
 class Watchdog:
     def __init__(
-        self, settings: Settings, mail: Mail, timeline: Timeline, coordinators: Sequence[Coordinator]
+        self,
+        settings: Settings,
+        mail: Mail,
+        timeline: Timeline,
+        coordinators: Sequence[Coordinator],
+        fatal_report: FatalReport,
     ) -> None:
         self.frozen_seconds = settings.stall_shutdown_seconds or FROZEN_SECONDS
         self._settings = settings
         self._mail = mail
         self._timeline = timeline
         self._coordinators = coordinators
+        self._fatal_report = fatal_report
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._main, name="kvstore_hvd watchdog", daemon=True)
         self._silence = 0.0  # of the rank before this one, whose heartbeat it watches
@@ -45,8 +53,8 @@ class Watchdog:
         self._batches, self._batches_at = 0, time.monotonic()  # how many have run, and since when
         self._beat: MPI.Request | None = None
         self._signals = SignalWatch()
-        # The lowest other rank that is asking around for each reason. It reports, so this one need not.
-        self._lowest_asker: dict[str, int] = {}
+        # The lowest other rank that is asking about a stall. It reports, so this one need not.
+        self._lowest_asker = math.inf
         mail.handlers["heartbeat"] = self._hear_heartbeat
         mail.handlers["status"] = self._tell_status
 
@@ -57,18 +65,9 @@ class Watchdog:
         self._stopping.set()
         self._thread.join()
 
-    def report_fatal(self, message: str) -> None:
-        """Log why the job ends, with every rank's last operations."""
-        insist(logging.CRITICAL, message)
-        statuses = self._mail.ask_all("status", "fatal", _ANSWER_SECONDS)
-        if self._lowest_asker.get("fatal", math.inf) < self._mail.rank:
-            time.sleep(_ANSWER_SECONDS)  # let that rank finish its report
-        else:
-            insist(logging.CRITICAL, describe_recent(statuses))
-
     def end_job(self, message: str, status: int = 1) -> NoReturn:
         try:
-            self.report_fatal(message)
+            self._fatal_report.give(Ending(message))
         finally:
             abort_job(status)
 
@@ -129,25 +128,24 @@ class Watchdog:
         if limit and waited > limit and (report := self._describe_stall(limit)):
             self.end_job(f"{report}\nEnding the job, as HOROVOD_STALL_SHUTDOWN_TIME_SECONDS is {limit:g}.")
         if waited > period and now - self._stall_told_at > period:
-            self._lowest_asker.pop("stall", None)
+            self._lowest_asker = math.inf
             report = self._describe_stall(period)
-            if report and self._lowest_asker.get("stall", math.inf) > rank:
+            if report and self._lowest_asker > rank:
                 insist(logging.WARNING, report)
 
     def _describe_stall(self, threshold: float) -> str:
         own = self._status()
         if own.joined and own.idle < threshold:
             return ""  # it is standing in
-        statuses = self._mail.ask_all("status", "stall", _ANSWER_SECONDS)
+        statuses = self._mail.ask_all("status", None, _ANSWER_SECONDS)
         self._stall_asked_at = time.monotonic()
         sets = dict(self._coordinators[0].controller.sets)
         return describe_stall(statuses, sets, self._mail.size, threshold)
 
-    def _tell_status(self, asker: int, reason: str) -> Status:
+    def _tell_status(self, asker: int, _content: None) -> Status:
         if asker != self._mail.rank:
-            self._lowest_asker[reason] = min(asker, self._lowest_asker.get(reason, asker))
-        if reason == "stall":
-            self._stall_told_at = time.monotonic()
+            self._lowest_asker = min(asker, self._lowest_asker)
+        self._stall_told_at = time.monotonic()
         self._timeline.flush()
         return self._status()
 

@@ -9,16 +9,11 @@ SCRIPTS = TESTS / "faults" / "scripts"
 @under_both_mpis
 def test_failures_reach_every_rank_and_stick_to_their_store_or_trainer(mpi):
     job = run_script(mpi, (SCRIPTS / "failed_exchanges.py").read_text(), prelude="")
-    logged = [
-        rf"rank {rank}\] ERROR: [^\n]*{cause}"
-        for rank in range(2)
-        for cause in (
-            "'upstream'[^\n]*on rank 1",
-            "'uneven'[^\n]*shape",
-            "parameter 'broken_weight'[^\n]*on rank 1",
-        )
-    ]
-    check(job, *logged, "rank 1 trains on", "raised an exception.*accepts no more calls", fails=1)
+    causes = ("'upstream'[^\n]*on rank 1", "'uneven'[^\n]*shape", "parameter 'broken_weight'[^\n]*on rank 1")
+    logged = [rf"rank 0\] ERROR: [^\n]*{cause}" for cause in causes]
+    ending = "raised an exception.*accepts no more calls.*raised on rank 1:.*scale parameter"
+    check(job, *logged, "rank 1 trains on", ending, fails=1)
+    assert "rank 1] ERROR" not in job.output
 
 
 @under_both_mpis

@@ -23,7 +23,7 @@ def test_an_exception_is_shown_with_its_rank_and_the_last_operations(mpi):
     code = "import logging.config\nlogging.config.dictConfig({'version': 1})"
     job = run_script(mpi, code + rank_1_does("{}['lost key']") + "main()")
     traceback = r"rank 1 raised an exception:\nTraceback.*in main.*KeyError: 'lost key'"
-    check(job, f"{traceback}.*{HISTORY}", fails=1, within=5)
+    check(job, f"{traceback}.*{HISTORY}\nThe cause: rank 1 raised[^\n]*\nKeyError", fails=1, within=5)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,8 @@ def test_an_exception_is_shown_with_its_rank_and_the_last_operations(mpi):
 )
 @under_both_mpis
 def test_an_exit_ends_the_job_with_its_status(mpi, action, ending, message, status):
-    check(run_script(mpi, rank_1_does(action) + ending), f"{message}.*{HISTORY}", fails=status, within=5)
+    job = run_script(mpi, rank_1_does(action) + ending)
+    check(job, f"{message}.*{HISTORY}\nThe cause: {message}", fails=status, within=5)
 
 
 @pytest.mark.parametrize("action", ["os._exit(5)", "os.kill(os.getpid(), signal.SIGKILL)"])

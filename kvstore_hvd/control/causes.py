@@ -1,0 +1,78 @@
+"""Words the end of a job: picks the cause among what the ranks report, and puts it last."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvstore_hvd.control.names import describe_ranks, mask_of
+
+_MOST_OPERATOR_ERRORS = 4
+_STACK_LINES = re.compile(r'^(Traceback \(most recent|The main thread of |  File "|    ).*\n?', re.MULTILINE)
+
+
+class Ending(NamedTuple):
+    """One rank's reason to end the job."""
+
+    message: str
+    error: str = ""  # the type and text of the script's exception, if that is the reason
+    is_effect: bool = False  # the exception only passes on a failed exchange, which has been logged
+    skipped: int = 0  # a mask of the ranks whose operators made an exchange in `message` fail
+
+
+class OperatorErrors(NamedTuple):
+    """What one rank knows of its framework's errors."""
+
+    unread: str
+    raised: str  # the latest that the script was given
+
+
+def describe_cause(endings: Sequence[Ending], errors: Mapping[int, OperatorErrors]) -> str:
+    """`endings` has the earliest first. All but the effects have been printed in full."""
+    cause = next((ending for ending in endings if not ending.is_effect), None)
+    effect = next((ending for ending in endings if ending.is_effect), None)
+    parts = [f"The cause: {_without_stacks(cause)}"] if cause else []
+    if effect and not (cause and cause.error):
+        parts = [effect.message]
+    if any(ending.skipped for ending in endings):
+        return conclude("\n".join(parts), errors, True)
+    return "\n".join([*describe_operator_errors(errors, False, parts[0]), *parts])
+
+
+def conclude(message: str, errors: Mapping[int, OperatorErrors], operators_to_blame: bool) -> str:
+    """The message, and then the operators' errors that it does not give."""
+    return "\n".join([message, *describe_operator_errors(errors, operators_to_blame, message)]).strip()
+
+
+def describe_operator_errors(errors: Mapping[int, OperatorErrors], to_blame: bool, said: str) -> list[str]:
+    """An error that the script was given is its own affair, unless the job ends for it."""
+    ranks_by_error: dict[tuple[str, str], list[int]] = {}
+    for rank, (unread, raised) in sorted(errors.items()):
+        error = unread or (raised if to_blame else "")
+        if error not in said:
+            title = "An operator failed on" if unread else "The last error that an operator raised on"
+            ranks_by_error.setdefault((title, error), []).append(rank)
+    return [
+        f"{title} {describe_ranks(mask_of(ranks))}:\n{error}"
+        for (title, error), ranks in ranks_by_error.items()
+    ][:_MOST_OPERATOR_ERRORS]
+
+
+def _without_stacks(ending: Ending) -> str:
+    message = ending.message.removeprefix("Ending the job, as ")
+    if ending.error and "\n" in message:
+        return f"{message.splitlines()[0]}\n{ending.error}"
+    return _STACK_LINES.sub("", message).rstrip()
+
+
+def describe_recent(recent: Mapping[int, Sequence[str]]) -> str:
+    ranks_by_history: dict[tuple[str, ...], int] = {}
+    for rank, lines in sorted(recent.items()):
+        history = tuple(lines)
+        ranks_by_history[history] = ranks_by_history.get(history, 0) | 1 << rank
+    return "\n".join(
+        f"Last operations of {describe_ranks(ranks)}:"
+        + ("".join(f"\n  {line}" for line in history) or " none")
+        for history, ranks in ranks_by_history.items()
+    )

@@ -1,0 +1,53 @@
+"""What no script was told by the time of a shutdown: late failures, and operators' unread errors."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+
+from kvstore_hvd.control.causes import OperatorErrors, conclude
+from kvstore_hvd.log import insist
+from kvstore_hvd.runtime.failures import Failures
+from kvstore_hvd.runtime.mail import Mail
+
+_REPORT_SECONDS = 1.0
+
+
+class Leftovers:
+    """Each rank that has any tells all the others, so that one of them can report for all."""
+
+    def __init__(self, mail: Mail, failures: Failures) -> None:
+        self._mail = mail
+        self._failures = failures
+        self._unseen: dict[int, str] = {}
+        mail.handlers["leftovers"] = self._hear
+
+    def share(self) -> None:
+        """Call this once nothing is pending, and before the mail closes."""
+        failures = self._failures
+        # After an orderly hvd.shutdown(), the script may yet read the error itself.
+        if failures.happened and (failures.script_has_ended or isinstance(sys.exc_info()[1], Exception)):
+            failures.take_unread()
+        errors = failures.own_operator_errors()
+        if failures.unseen or any(errors):
+            for rank in range(self._mail.size):
+                self._mail.send(rank, "leftovers", (failures.unseen, errors))
+
+    def report(self) -> None:
+        """Call this once the mail has closed. A rank with an unseen failure may then end the job."""
+        errors, rank = self._failures.of_operators, self._mail.rank
+        if not self._unseen:
+            if rank == min((each for each in errors if errors[each].unread), default=None):
+                insist(logging.ERROR, conclude("", errors, False))
+        elif rank == min(self._unseen):
+            message = "Work that was pending when the script ended has failed. Ending the job."
+            ending = self._failures.ending(f"{message}\n{self._unseen[rank]}")
+            insist(logging.CRITICAL, conclude(ending.message, errors, bool(ending.skipped)))
+        elif rank in self._unseen:
+            time.sleep(_REPORT_SECONDS)
+
+    def _hear(self, sender: int, content: tuple[str, OperatorErrors]) -> None:
+        unseen, self._failures.of_operators[sender] = content
+        if unseen:
+            self._unseen[sender] = unseen
