@@ -120,6 +120,7 @@ def failure(name: bytes, operation: Operation, reason: str, absent: int) -> Entr
         fusion_class=_class_of(name),
         absent=absent,
         error=message,
+        reason=reason,
     )
 
 
@@ -137,10 +138,8 @@ def agree(
     if problem:
         return failure(name, op, problem, absent)
 
-    devices: _Aspect = Callable[[Signature], object]
-_ByMember = ()
-    rows: _Aspect = Callable[[Signature], object]
-_ByMember = ()
+    devices: _ByMember = ()
+    rows: _ByMember = ()
     if own_gpus(first):
         users = [(own_gpus(signature), ranks) for signature, ranks in asked.items()]
         users += [(gpus_of(rank), 1 << rank) for rank in ranks_in(absent)]
@@ -172,8 +171,7 @@ def make_entry(
     signature: Signature,
     fuse_groups: bool,
     devices: _ByMember,
-    rows: _Aspect = Callable[[Signature], object]
-_ByMember = (),
+    rows: _ByMember = (),
     absent: int = 0,
 ) -> Entry:
     op, tensors = signature.operation, logical_tensors(signature)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
-from kvstore_hvd.collectives.communicator import checked_root
+from kvstore_hvd.collectives.communicator import Communicator, checked_root
 from kvstore_hvd.collectives.process_sets import global_process_set
+from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
 from kvstore_hvd.mx.optimizer_states import OptimizerStates
 from kvstore_hvd.mx.store import Horovod
 from kvstore_hvd.mx.watch import watch_of
 from kvstore_hvd.training.exchange import send_arrays
+from kvstore_hvd.training.late_broadcast import LateBroadcast
 from kvstore_hvd.training.parameters import Table, in_agreed_order, named
 
 # Calls this far apart share names, so that a script that broadcasts at every step fills no cache.
@@ -33,20 +37,61 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
             raise ValueError(f"{name!r} is a {type(value).__name__}, not a Parameter or an NDArray.")
         if isinstance(value, mx.gluon.Parameter):
             value.list_ctx()  # raises if it was never initialized
-    call = internal.runtime.next_number(("broadcast_parameters", prefix)) % _CALL_NUMBERS
+    call = internal.runtime.next_number(("broadcast_parameters", prefix))
+    keyed = {f"{prefix or ''} {call % _CALL_NUMBERS} {position}": pair for position, pair in enumerate(pairs)}
+    deferred = {}
+    for key, (name, value) in keyed.items():
+        is_array = isinstance(value, arrays.NDArray)
+        if copies := [value] if is_array else compat.data_of(value):
+            send_arrays(internal, arrays, key, f"parameter '{name}'", copies, root, detached=not is_array)
+        else:
+            deferred[key] = name, value
+    # Only a rank with deferred parameters waits to hear of the others'.
+    shapes = {
+        key: _layout(value)
+        for key, (_, value) in keyed.items()
+        if internal.rank == root and key not in deferred
+    }
+    note = {"call": (str(prefix), call), "deferred": list(deferred), "root's": shapes}
+    vote = internal.poll("hvd.broadcast_parameters()", note)
+    if deferred and internal.size > 1:
+        _send_later(internal, deferred, vote.wait(), root)
 
-    def send(key: str, label: str, param: Any) -> bool:
-        send_arrays(internal, arrays, key, label, compat.data_of(param), root, detached=True)
+
+def _layout(value: Any) -> tuple[tuple[int, ...], str]:
+    array = value if isinstance(value, arrays.NDArray) else compat.data_of(value)[0]
+    return tuple(array.shape), np.dtype(array.dtype).name
+
+
+def _send_later(
+    internal: Communicator, deferred: dict[str, tuple[str, Any]], tally: Tally, root: int
+) -> None:
+    """So that no rank has an exchange pending on a parameter that another may not read for a while."""
+    calls = tally.on(lambda note: note["call"])
+    notes = [note for note, _ in tally.notes] if len(calls) == 1 else []
+    layouts = {key: layout for note in notes for key, layout in note["root's"].items()}
+    nowhere = set.intersection(*(set(note["deferred"]) for note in notes)) if notes else set()
+    late = LateBroadcast(f"broadcast {calls[0][0]}", internal, arrays, root)
+
+    def deliver(key: str, param: Any, send: Callable[[list[Any]], None], received: Any) -> bool:
+        copies = compat.data_of(param)
+        if key in nowhere:
+            return late.before_read(key, copies, mx.autograd.is_recording(), lambda: send(copies))
+        if received is None:
+            send(copies)
+        for array in copies if received is not None else ():
+            arrays.copy_into(received, array)
         return True
 
-    for position, (name, value) in enumerate(pairs):
-        key, label = f"{prefix or ''} {call} {position}", f"parameter '{name}'"
-        if isinstance(value, arrays.NDArray):
-            send_arrays(internal, arrays, key, label, [value], root, detached=False)
-        elif compat.data_of(value) is None:
-            watch_of(value).actions[object()] = functools.partial(send, key, label, value)
-        else:
-            send(key, label, value)
+    for key, (name, param) in deferred.items():
+        send = functools.partial(
+            send_arrays, internal, arrays, key, f"parameter '{name}'", root=root, detached=True
+        )
+        received = None
+        if key in layouts:
+            received = mx.nd.empty(layouts[key][0], param.list_ctx()[0], layouts[key][1])
+            send([received])
+        watch_of(param).actions[object()] = functools.partial(deliver, key, param, send, received)
 
 
 def broadcast_optimizer_state(trainer_or_module: Any, root_rank: int = 0) -> None:

@@ -47,6 +47,7 @@ PATCHES = {
     "mod.BucketingModule.update": "likewise",
     "mod.BucketingModule.get_params": "it reads one bucket's parameters, but other ranks change the rest",
     "model._create_kvstore": "FeedForward would scale the gradients wrongly, so it is refused",
+    "base.get_last_ffi_error": "an operator's error is raised once, but the job's last words need it",
 }
 
 # The names in ops/engine_op.cc, and the symbols to try for each. The last three are C++ members, for

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
@@ -15,6 +15,8 @@ from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.arrays import ExchangeError, NDArray
 from kvstore_hvd.mx.self_test import test_unless_known
+from kvstore_hvd.process import exit_order
+from kvstore_hvd.runtime import operator_errors
 
 
 class _MxnetEngine:
@@ -48,8 +50,15 @@ def bind() -> None:
         compat.native_version(), NDArray, compat.native_functions(), test_unless_known, _prepare_gpu
     )
     engine.current = _MxnetEngine()
-    if exits := sys.modules.get("kvstore_hvd.runtime.exits"):  # the job started before MXNet was imported
-        exits.run_first_at_exit()
+    exit_order.stay_first()  # the job may have started before MXNet was imported
+    operator_errors.register(mx.nd.waitall)
+
+
+@compat.patch("base.get_last_ffi_error")
+def _remember_error(original: Callable[[], Exception]) -> Exception:
+    error = original()
+    operator_errors.raised.append(str(error))
+    return error
 
 
 def _prepare_gpu() -> None:

@@ -78,10 +78,14 @@ def offer(name: str, lender: Lender) -> None:
     _desk.lenders[name] = lender
 
 
-def borrow(runtime: Runtime, rank: int, name: str, key: str) -> Any:
-    """Waits until that rank's lender has an answer, or until its script is waiting too."""
+def borrow(runtime: Runtime, rank: int, name: str, key: str, insist: bool = False) -> Any:
+    """Waits for the values, or unless it is to `insist`, until that rank's script is waiting without any."""
     while True:
-        answer = runtime.mail.ask([rank], _TOPIC, (name, key), math.inf).get(rank, Refusal.NO_VALUES)
-        if answer is not None and answer is not Refusal.NOT_YET:
+        answer = runtime.mail.ask([rank], _TOPIC, (name, key), math.inf).get(rank)
+        if (
+            answer is not None
+            and answer is not Refusal.NOT_YET
+            and not (insist and answer is Refusal.NO_VALUES)
+        ):
             return answer
         time.sleep(_RETRY_SECONDS)
