@@ -42,6 +42,7 @@ class OptimizerUpdate(OptimizerStates):
         super().__init__(updaters, table, trainer)
         self._on_a_store = on_a_store
         self._devices: list[int] = []
+        self._runs_once = False  # for good, as the other devices' states fall behind
 
     @property
     def nature(self) -> Nature:
@@ -92,7 +93,7 @@ class OptimizerUpdate(OptimizerStates):
 
     def _slots_by_key(self) -> dict[Any, Sequence[Any]]:
         if self._table:
-            return {each.key: each.slots for each in self._table}
+            return {each.key: each.slots for each in self._table if each.slots}
         optimizer = self.optimizer
         others = {*optimizer.lr_mult, *optimizer.wd_mult} - set(optimizer.idx2name.values())
         slots = sorted({*optimizer.param_dict, *optimizer.idx2name, *others}, key=str)
@@ -118,8 +119,8 @@ class OptimizerUpdate(OptimizerStates):
             return
         values: list[Any] = [each.values() for each in parameters]
         gradients: list[Any] = [each.gradients() for each in parameters]
-        # A second run of one that is not pure would give the next device other weights.
-        updaters = self._updaters()[: len(values[0]) if self.nature is Nature.PURE else 1]
+        self._runs_once = self._runs_once or (len(values[0]) > 1 and not self._is_repeatable(parameters))
+        updaters = self._updaters()[: 1 if self._runs_once else len(values[0])]
         devices = [array.context.device_id for array in values[0][: len(updaters)]]
         if self._table and self._devices not in ([], devices):
             self.free_counts_from_devices()
@@ -131,6 +132,11 @@ class OptimizerUpdate(OptimizerStates):
         for copies in values:
             for array in copies[len(updaters) :]:
                 arrays.copy_into(copies[0], array)
+
+    def _is_repeatable(self, parameters: Sequence[Parameter]) -> bool:
+        """Whether a run for the next device gives the same. A schedule goes by the highest count so far."""
+        counts = self._counts() if self.optimizer.lr_scheduler else {}
+        return self.nature is Nature.PURE and len({counts.get(each.slots[0]) for each in parameters}) == 1
 
 
 def _multiplier(optimizer: Any, name: str, slot: Any) -> float:

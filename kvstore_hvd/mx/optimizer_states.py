@@ -97,7 +97,8 @@ class OptimizerStates:
         return zlib.crc32(repr((facts, self.optimizer.num_update)).encode())
 
     def save(self, path: str | os.PathLike[str], with_optimizer: bool) -> None:
-        states, optimizer = self._updaters()[0].states, self.optimizer
+        # A Module has an index for each device, and the optimizer may have run on the first alone.
+        states, optimizer = self._by_slot(_by_key(self._updaters()[0].states, self._own_keys)), self.optimizer
         if self._trainer:
             vars(optimizer)[_NAMES] = {each.slots[0]: each.name for each in self._table}
         try:

@@ -48,6 +48,7 @@ class FirstWeights:
         """The first call sends all that have values, and later ones those given. Returns whether any went."""
         if not self._training and self._unsent:
             self._training = True
+            lending.keep(None)
             self._forget_equal_ones()
             parameters = self._table
         due = [each for each in parameters if each.key in self._unsent and each.values()]
@@ -86,6 +87,8 @@ class FirstWeights:
     def _borrow(self, parameter: Parameter) -> bool:
         """Returns False if the root is training, so that this rank must take part in its broadcast."""
         exchange, communicator = self._exchange, self._exchange.communicator
+        if communicator.rank == self._root:
+            lending.keep(self)
         if communicator.rank == self._root or parameter.key in self._borrowed:
             return True
         answer = lending.borrow(communicator.runtime, self._root, exchange.space.label, parameter.key)

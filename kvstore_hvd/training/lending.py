@@ -41,11 +41,13 @@ class Lender(Protocol):
 class _Desk:
     def __init__(self) -> None:
         self.lenders: weakref.WeakValueDictionary[str, Lender] = weakref.WeakValueDictionary()
+        self.kept: Lender | None = None
         self._place: object = None
         self._since = 0.0
 
     def open(self, runtime: Runtime | None) -> None:
         self.lenders.clear()
+        self.kept = None
         if runtime:
             runtime.mail.handlers[_TOPIC] = self._answer
 
@@ -76,6 +78,11 @@ session.observe(_desk.open)
 
 def offer(name: str, lender: Lender) -> None:
     _desk.lenders[name] = lender
+
+
+def keep(lender: Lender | None) -> None:
+    """The script may drop a model that slower ranks have yet to read. This holds on to the latest."""
+    _desk.kept = lender
 
 
 def borrow(runtime: Runtime, rank: int, name: str, key: str, insist: bool = False) -> Any:

@@ -100,13 +100,13 @@ class Replica:
         result can depend on the order or on chance, the leader's is copied.
         """
         self.begin()
-        sum_gradients() if sum_gradients else sum_in_buckets(self.exchange, parameters, self._groups)
         communicator, passes = self.exchange.communicator, self.exchange.about("the passes")
         updates = max(communicator.next_number((passes, each.key)) for each in parameters)
         pure = self.optimizer.nature is Nature.PURE
         if updates >= communicator.calls[passes] or not pure:
             communicator.calls[passes] = updates + 1
             self.agree()
+        sum_gradients() if sum_gradients else sum_in_buckets(self.exchange, parameters, self._groups)
         apply() if apply else self.optimizer.apply(parameters)
         if not pure:  # sparse sums block, so they are in one order already
             noisy = self.optimizer.nature is Nature.NOISY

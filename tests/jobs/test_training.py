@@ -13,3 +13,9 @@ test_two_ranks_on_numpy_2 = Suite(EVERYTHING, 2, env=using(NUMPY2))
 # MXNet 1.9's own overflow check refuses mx.np arrays.
 test_two_ranks_in_numpy_mode = Suite(GLUON[:2], 2, without="overflow", env={"TEST_NUMPY_MODE": 1})
 test_two_ranks_on_mxnet_2 = Suite([*STORE, *GLUON], 2, env=using(MXNET2))
+
+STEP = ["test_step.py", "test_first_weights.py", "test_programs.py"]
+
+test_steps_on_two_ranks = Suite(STEP, 2, env=using(NUMPY2))
+test_steps_on_three_ranks = Suite(STEP, 3)
+test_first_weights_on_mxnet_2 = Suite(["test_first_weights.py"], 2, without="module", env=using(MXNET2))

@@ -1,0 +1,443 @@
+"""What a step guarantees, on every way to train, against one process on the joined batch."""
+
+import pickle
+import re
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+import kvstore_hvd as hvd
+from support.training import BATCH, RANK, SIZE, WORLD, assert_replicas, shared_path
+from support.ways import (
+    LOOPS,
+    MODULES,
+    TRAINERS,
+    WAYS,
+    make_net,
+    model_of,
+    rows_of,
+    warnings_of_the_job,
+)
+
+hvd.init()
+OTHERS = "rank 1" if SIZE == 2 else "ranks 1, 2"
+WITH_FILES = [*TRAINERS, *MODULES, "pushes"]
+
+
+def optimizer(name="sgd", **settings):
+    return mx.optimizer.create(name, **{"learning_rate": 0.05, **settings})
+
+
+def pair(way, name="sgd", settings=None, own=None, **options):
+    """This rank's model, whose optimizer has `own` settings too unless it is rank 0's, and the reference."""
+    settings = settings or {}
+    ours = model_of(way, optimizer(name, **{**settings, **(own if own and RANK else {})}), **options)
+    return ours, model_of(way, optimizer(name, **settings), alone=True)
+
+
+def assert_trains_alike(ours, alone, steps=range(4), **options):
+    assert_replicas(ours.train(steps, **options), alone.train(steps, **options), 1e-4)
+
+
+@pytest.mark.parametrize("way", TRAINERS)
+def test_a_short_last_batch_counts_as_in_the_joined_batch(way):
+    with warnings_of_the_job() as logged:
+        assert_trains_alike(*pair(way), rows=lambda step, rank: 1 + rank if step % 2 else BATCH)
+    assert not logged
+
+
+@pytest.mark.parametrize(
+    "size", [int, np.float32, lambda rows: mx.nd.array([rows])], ids=["int", "NumPy", "array"]
+)
+def test_update_takes_the_mean_too_and_a_batch_may_be_empty(size):
+    ours, alone = pair("DistributedTrainer")
+    ours.backward(rows_of(0, RANK))
+    for param in ours.params if RANK == 0 else []:
+        param.zero_grad()
+    ours.holder.allreduce_grads()
+    ours.holder.update(size(BATCH * (RANK > 0)))
+    alone.step(np.concatenate([rows_of(0, rank) for rank in range(1, SIZE)]))
+    assert_replicas(ours.weights(), alone.weights())
+
+
+def test_rank_0_may_read_the_sums_while_the_others_step():
+    ours, alone = pair("store")
+    for step in range(3):
+        ours.backward(rows_of(step, RANK))
+        if RANK == 0:
+            ours.holder.allreduce_grads()
+            assert ours.params[0].grad().asnumpy().any()
+            ours.holder.update(BATCH * SIZE)
+        else:
+            ours.holder.step(BATCH * SIZE)
+        if RANK == 0:
+            ours.optimizer.wd += 0.1
+        alone.train([step])
+        alone.optimizer.wd += 0.1
+    assert_replicas(ours.weights(), alone.weights())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_rank_0s_settings_apply_with_one_warning_each(way):
+    ours, alone = pair(
+        way, settings={"momentum": 0.9, "wd": 0.1}, own={"momentum": 0.5, "clip_gradient": 0.01}
+    )
+    with warnings_of_the_job() as logged:
+        for step in range(4):
+            for model in [alone, ours] if RANK == 0 and step else [alone] * bool(step):
+                model.optimizer.set_learning_rate(0.01 * step)
+            assert_trains_alike(ours, alone, [step])
+    assert len(logged) == 3
+    for setting in (r"clip_gradient is unset", r"momentum is 0\.9", r"learning_rate \(lr\) is 0\.01"):
+        assert any(re.search(f"{setting} on rank 0 but \\S+ on {OTHERS}\\.", line) for line in logged), logged
+
+
+def decaying(rate):
+    return lambda updates: 0.05 * rate**updates
+
+
+SCHEDULES = {
+    "another factor": lambda rank: mx.lr_scheduler.FactorScheduler(1, 0.9 if rank else 0.5, base_lr=0.05),
+    "none": lambda rank: None if rank else mx.lr_scheduler.CosineScheduler(6, 0.05),
+    "a function": lambda rank: decaying(0.9 if rank else 0.5),
+}
+
+
+@pytest.mark.parametrize("way", ["store", "wrapped Module", "pushes"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_rank_0s_schedule_applies(way, schedule):
+    ours, alone = pair(way, "adam")
+    ours.optimizer.lr_scheduler, alone.optimizer.lr_scheduler = map(SCHEDULES[schedule], (RANK, 0))
+    with warnings_of_the_job() as logged:
+        assert_trains_alike(ours, alone)
+    assert len(logged) == 1 and "lr_scheduler" in logged[0]
+
+
+def test_logging_the_rate_on_one_rank_is_no_difference():
+    ours = model_of(
+        "store", optimizer(lr_scheduler=mx.lr_scheduler.CosineScheduler(9, 0.05), begin_num_update=3)
+    )
+    with warnings_of_the_job() as logged:
+        for step in range(3):
+            assert RANK or ours.holder.learning_rate < 0.05
+            ours.train([step])
+    assert not logged
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_rank_0s_multipliers_apply(way):
+    ours, alone = pair(way, settings={"wd": 0.1}, first_number=8 * RANK)
+    for model, index, factor in [(ours, 2 if RANK else 0, 3.0), (alone, 0, 3.0)]:
+        if way in TRAINERS:
+            model.params[index].lr_mult = factor
+        else:
+            model.optimizer.set_lr_mult({model.params[index].name if way in MODULES else index: factor})
+    with warnings_of_the_job() as logged:
+        assert_trains_alike(ours, alone)
+    assert len(logged) == 1 and re.search("lr_mult for (parameter 'dense0_weight'|key 0) is 3.0", logged[0])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_another_optimizer_class_is_an_error_that_sticks(way):
+    ours = model_of(way, optimizer("adam" if RANK else "sgd"))
+    for _ in range(2):
+        with pytest.raises(mx.MXNetError, match=f"is SGD on rank 0 but Adam on {OTHERS}"):
+            ours.train([0])
+
+
+def test_a_parameter_that_is_frozen_on_some_ranks_is_an_error():
+    ours = model_of("store", optimizer())
+    ours.params[2].grad_req = "null" if RANK else "write"
+    ours.backward(rows_of(0, RANK))
+    with pytest.raises(mx.MXNetError, match="'dense1_weight' is trained on rank 0 but frozen"):
+        ours.holder.update(BATCH)
+
+
+class Jittery(mx.optimizer.SGD):
+    def update_multi_precision(self, index, weight, grad, state):
+        super().update_multi_precision(index, weight, grad, state)
+        for each in weight if isinstance(weight, (list, tuple)) else [weight]:
+            each += mx.nd.array(np.random.normal(0, 0.1, each.shape), each.context)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("make", [mx.optimizer.SGLD, Jittery])
+def test_noise_is_rank_0s(way, make):
+    results = []
+    for alone in (False, True):
+        model = model_of(way, make(learning_rate=0.05), alone)
+        mx.random.seed(0 if alone else RANK)
+        np.random.seed(0 if alone else RANK)
+        results.append(model.train(range(3)))
+    assert_replicas(*results, tolerance=1e-4)
+
+
+def test_an_optimizer_of_the_scripts_own_sends_no_weights_unless_it_draws_noise():
+    class Plain(mx.optimizer.SGD):
+        pass
+
+    sent = []
+    for make in (mx.optimizer.SGD, Plain):
+        model = model_of("DistributedTrainer", make())
+        before = hvd.stats()["bytes"]
+        model.train(range(3))
+        sent.append(hvd.stats()["bytes"] - before)
+    assert sent[0] == sent[1] > 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", ["nadam", "lbsgd", "lars"])
+def test_updates_go_in_rank_0s_order(way, name):
+    settings = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(1, 0.7, base_lr=0.05)}
+    ours, alone = pair(way, name, {} if name == "nadam" else {"momentum": 0.9}, first_number=8 * RANK)
+    for model in (ours, alone):
+        model.optimizer.lr_scheduler = pickle.loads(pickle.dumps(settings["lr_scheduler"]))
+    assert_trains_alike(ours, alone)
+
+
+@pytest.mark.parametrize("way", ["store", "wrapped", "Module"])
+def test_the_devices_of_one_rank_stay_equal_under_nadam(way):
+    assert_trains_alike(*pair(way, "nadam", contexts=[mx.cpu(0), mx.cpu(1)] if RANK else None))
+
+
+def resumed_copy(model, way, name, **options):
+    """With the weights of `model` and a new optimizer."""
+    copy = model_of(way, optimizer(name, begin_num_update=3 * (way in MODULES)), **options)
+    values = dict(zip((param.name for param in copy.params), map(mx.nd.array, model.weights())))
+    for param in copy.params:
+        param.set_data(values[param.name])
+    if way in MODULES:
+        copy.holder.set_params(values, {})
+    if way == "pushes":
+        copy.holder.init(list(range(len(values))), list(values.values()))
+    return copy
+
+
+@pytest.mark.parametrize("way", WITH_FILES)
+@pytest.mark.parametrize("saver", ["first", "last"])
+def test_one_file_loads_on_other_devices_and_under_other_numbers(way, saver, tmp_path):
+    path, options = shared_path(tmp_path, "states"), {"contexts": [mx.cpu(RANK)]}
+    ours, alone = pair(way, "adam", first_number=8 * RANK, **options)
+    ours.train(range(3))
+    if (0 if saver == "first" else SIZE - 1) == RANK:
+        ours.save(path)
+    WORLD.barrier()
+    resumed = resumed_copy(ours, way, "adam", first_number=8 * (RANK != 1), **options)
+    with warnings_of_the_job() as logged:
+        resumed.load(path)
+        assert_replicas(resumed.train(range(3, 6)), alone.train(range(6)), 1e-4)
+    assert not logged
+
+
+def test_a_file_of_plain_mxnet_has_rank_0s_numbering_and_ours_opens_there(tmp_path):
+    theirs, path = shared_path(tmp_path, "plain"), str(tmp_path / "ours")
+    _, alone = pair("store", "adam")
+    alone.train(range(3))
+    if RANK == 0:
+        alone.save(theirs)
+    WORLD.barrier()
+    resumed = resumed_copy(alone, "store", "adam", first_number=8 * RANK)
+    resumed.load(theirs)
+    assert_trains_alike(resumed, alone, range(3, 5))
+
+    resumed.save(path)
+    assert b"kvstore_hvd" not in Path(path).read_bytes()
+    plain = resumed_copy(resumed, "store", "adam", alone=True, first_number=8 * RANK)
+    plain.load(path)
+    for actual, expected in zip(plain.train([5]), alone.train([5])):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("way", WITH_FILES)
+@pytest.mark.parametrize("in_mid_training", [False, True])
+def test_different_files_are_noticed_and_rank_0s_applies(way, in_mid_training, tmp_path):
+    ours, alone = pair(way, settings={"momentum": 0.9})
+    path = str(tmp_path / "states")
+    for model, steps in [(ours, 1 + RANK), (alone, 1)]:
+        source = model_of(way, optimizer(momentum=0.9), model is alone)
+        for step in range(SIZE):
+            source.train([step + 10])
+            if step + 1 == steps and not (model is alone and way in LOOPS):
+                source.save(path)
+            elif step + 1 == steps:
+                Path(path).write_bytes(source.holder.get_states(True))
+        model.train(range(2 * in_mid_training))
+        model.holder.set_states(Path(path).read_bytes()) if model is alone and way in LOOPS else model.load(
+            path
+        )
+    with warnings_of_the_job() as logged:
+        assert_trains_alike(ours, alone)
+    assert len(logged) == 1 and re.search("loaded different optimizer states.*rank 0's", logged[0])
+
+
+@pytest.mark.parametrize("way", WITH_FILES)
+def test_states_that_one_rank_loads_before_the_first_step_reach_all(way, tmp_path):
+    ours, alone = pair(way, "adam")
+    ours.train(range(3))
+    resumed = resumed_copy(ours, way, "adam", first_number=8 * RANK)
+    if RANK == SIZE - 1:
+        ours.save(str(tmp_path / "states"))
+        resumed.load(str(tmp_path / "states"))
+    assert_replicas(resumed.train(range(3, 6)), alone.train(range(6)), 1e-4)
+
+
+@pytest.mark.parametrize("make", [hvd.DistributedTrainer, None], ids=["DistributedTrainer", "wrapped"])
+def test_groups_follow_rank_0s_layers_whatever_the_others_list(make, monkeypatch):
+    layers = ("dense", "layer norm") * 2
+    ours, alone = (model_of("wrapped", optimizer(), True, layers=layers) for _ in range(2))
+    ours.ranks, listed = [RANK], ours.params[:: -1 if RANK else 1]
+    if make:
+        ours.holder = make(listed, ours.optimizer, num_groups=2)
+    else:
+        ours.holder = mx.gluon.Trainer(listed, hvd.DistributedOptimizer(ours.optimizer, num_groups=2))
+    exchange, groups = ours.holder._hvd.replica.exchange, []
+    sum_group = exchange.sum_group
+    monkeypatch.setattr(exchange, "sum_group", lambda *call: (groups.append(call[1]), sum_group(*call)))
+    assert_trains_alike(ours, alone, [0])
+    gradients = [id(param.grad()) for param in ours.params]
+    assert [list(map(id, group)) for group in groups] == [gradients[:4], gradients[4:]]
+
+
+def test_a_wrapped_optimizer_with_another_bucket_on_each_rank():
+    variables = [(mx.sym.var(f"fc{n}_weight"), mx.sym.var(f"fc{n}_bias")) for n in range(3)]
+
+    def bucket(layers_by_rank):
+        parts, losses = mx.sym.split(mx.sym.var("data"), len(layers_by_rank), axis=0), []
+        for index, layers in enumerate(layers_by_rank):
+            x = parts[index]
+            for layer in layers:
+                x = mx.sym.tanh(mx.sym.FullyConnected(x, *variables[layer], num_hidden=4))
+            losses.append(mx.sym.sum((x - 1) ** 2, axis=1))
+        return mx.sym.MakeLoss(mx.sym.concat(*losses, dim=0)), ["data"], None
+
+    results = []
+    for ranks in ([RANK], range(SIZE)):
+        whole, shapes = ((0, 1, 2),) * len(ranks), [("data", (BATCH * len(ranks), 4))]
+        module = mx.mod.BucketingModule(bucket, whole)
+        module.bind(shapes)
+        mx.random.seed(0)
+        module.init_params(mx.init.Uniform(0.5))
+        inner = optimizer(rescale_grad=1 / (BATCH * len(ranks)))
+        module.init_optimizer(None, hvd.DistributedOptimizer(inner) if len(ranks) == 1 else inner)
+        for step in range(3):
+            key = tuple([(0, 1), (2,), (2, 0)][(step + rank) % 3] for rank in ranks)
+            data = mx.nd.array(np.concatenate([rows_of(step, rank) for rank in ranks]))
+            module.forward_backward(mx.io.DataBatch([data], bucket_key=key, provide_data=shapes))
+            module.update()
+        module.switch_bucket(whole, shapes)
+        results.append([array.asnumpy() for _, array in sorted(module.get_params()[0].items())])
+    assert_replicas(*results)
+
+
+def test_trainers_that_step_in_other_orders_get_one_warning_each():
+    models = [model_of("store", optimizer("nadam")) for _ in range(2)]
+    with warnings_of_the_job() as logged:
+        for step in range(3):
+            for model in models:
+                model.backward(rows_of(step, RANK))
+            for model in models[:: -1 if RANK else 1]:
+                model.holder.step(BATCH * SIZE)
+    assert_replicas(models[0].weights(), model_of("store", optimizer("nadam"), True).train(range(3)), 1e-4)
+    assert len(logged) == 2 and all("step in different orders" in line for line in logged)
+
+
+@pytest.mark.parametrize("name", ["adam", "sgld"])
+def test_the_lowest_rank_that_has_not_joined_leads(name):
+    ours = model_of("DistributedTrainer", optimizer(name))
+    for step in range(3 * bool(RANK)):
+        ours.optimizer.set_learning_rate(0.01 * RANK)
+        ours.train([step])
+    assert ours.optimizer.lr == (0.01 if RANK else 0.05)
+    last = hvd.join()
+    assert len({b"".join(map(bytes, each)) for each in WORLD.allgather(ours.weights())[1:]}) == 1
+    hvd.broadcast_parameters(ours.net.collect_params(), last)
+    hvd.broadcast_optimizer_state(ours.holder, last)
+    with warnings_of_the_job() as logged:
+        assert_replicas(ours.train(range(3, 5)))
+    assert not logged
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_drift_gets_one_warning_by_default(way):
+    ours = model_of(way, optimizer())
+    with warnings_of_the_job() as logged:
+        ours.train(range(2))
+        assert not logged
+        if RANK == SIZE - 1 and way in MODULES:
+            ours.holder.set_params({"dense1_bias": mx.nd.ones(4)}, {}, allow_missing=True)
+        elif RANK == SIZE - 1:
+            (ours.holder.stored.values[3] if way == "pushes" else ours.params[3].data())[:] = 1
+        ours.train(range(2, 17))
+    assert len(logged) == 1
+    assert re.search(f"After step 4 .* is '(dense1_bias|3)'.*another on rank {SIZE - 1}. Likely", logged[0])
+
+
+def test_parameters_that_pair_up_under_other_names_get_a_warning():
+    net = make_net()
+    names = ["a0_weight", "a0_bias", "b_weight" if RANK else "c_weight", "d1", "d2", "d3"]
+    trainer = mx.gluon.Trainer(dict(zip(names, net.collect_params().values())), "sgd", kvstore="horovod")
+    with warnings_of_the_job() as logged:
+        with mx.autograd.record():
+            loss = net(mx.nd.array(rows_of(0, RANK)))
+        loss.backward()
+        trainer.step(BATCH)
+    assert len(logged) == 1 and re.search(f"'c_weight' .* is paired with 'b_weight' on {OTHERS}", logged[0])
+
+
+def test_numpy_scalars_as_factors_roots_and_priorities():
+    ours, alone = pair("DistributedTrainer", settings={"wd": np.float32(0.1)})
+    ours.holder = hvd.DistributedTrainer(
+        ours.params, ours.optimizer, gradient_predivide_factor=np.sqrt(SIZE), num_groups=np.int64(2)
+    )
+    assert_trains_alike(ours, alone)
+    store, total = mx.kv.create("horovod"), sum(range(SIZE))
+    for make in (mx.nd.array, np.array):
+        scaled = hvd.allreduce(
+            make([1.0 * RANK]), np.False_, np.int8(3), np.int64(2), np.float32(2), np.float64(3)
+        )
+        sent = hvd.broadcast(make([1.0 * RANK]), np.int32(1), priority=np.uint8(1))
+        assert (scaled[0], sent[0]) == (6 * total, 1)
+    value = mx.nd.array([RANK])
+    store.broadcast(np.int64(0), value, value, np.int16(-1), np.int64(1))
+    store.pushpull(np.int64(0), value, priority=np.int64(5), average=np.True_)
+    assert value.asscalar() == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: hvd.allreduce(x, priority=1.5),
+        lambda x: hvd.allreduce(x, priority=2**40),
+        lambda x: hvd.allreduce(x, prescale_factor="2"),
+        lambda x: hvd.allgather(x, priority=None),
+        lambda x: hvd.broadcast(x, 0.0),
+    ],
+)
+@pytest.mark.parametrize("make", [mx.nd.array, np.array], ids=["MXNet", "NumPy"])
+def test_a_call_that_throws_leaves_nothing_pending_and_takes_no_number(call, make):
+    if RANK == 0:
+        with pytest.raises((TypeError, ValueError)):
+            call(make([1.0]))
+    assert hvd.allreduce(make([RANK + 1.0]), op=hvd.Max)[0] == SIZE
+
+
+def test_the_devices_of_one_rank_stay_equal_under_a_schedule_and_unequal_counts():
+    ours, alone = pair("store", contexts=[mx.cpu(0), mx.cpu(1)] if RANK else None)
+    for model in (ours, alone):
+        model.optimizer.aggregate_num = 0
+        model.optimizer.lr_scheduler = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=0.05)
+    for step, request in enumerate(["null", "write", "write"]):
+        for model in (ours, alone):
+            model.net[0].collect_params().setattr("grad_req", request)
+        assert_trains_alike(ours, alone, [step])
+
+
+def test_a_modules_file_has_states_for_every_device(tmp_path):
+    ours = model_of("Module", optimizer("nadam"), contexts=[mx.cpu(0), mx.cpu(1)])
+    ours.train([0])
+    ours.save(str(tmp_path / "states"))
+    states = pickle.loads((tmp_path / "states").read_bytes())
+    assert sorted(states) == list(range(12))
+    np.testing.assert_array_equal(states[0][0].asnumpy(), states[1][0].asnumpy())
