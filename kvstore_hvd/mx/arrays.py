@@ -37,6 +37,15 @@ def classic(array: Any) -> Any:
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
 
 
+def layout_of(array: Any) -> tuple[tuple[int, ...], str]:
+    return tuple(array.shape), np.dtype(array.dtype).name
+
+
+def beside(array: Any, other: Any) -> Any:
+    with unrecorded():
+        return array.as_in_context(other.context)
+
+
 def is_float(array: Any) -> bool:
     return np.dtype(array.dtype).kind == "f"
 
@@ -107,3 +116,13 @@ def from_rows(ids: np.ndarray, rows: Any, like: Any) -> Any:
             return mx.nd.sparse.zeros("row_sparse", like.shape, like.context, like.dtype)
         indices = mx.nd.array(ids, like.context, np.int64)
         return mx.nd.sparse.row_sparse_array((rows, indices), like.shape, like.context, like.dtype)
+
+
+def take_rows(array: Any, ids: np.ndarray) -> Any:
+    if not len(ids):
+        return from_rows(ids, None, array)
+    with unrecorded():
+        wanted = mx.nd.array(ids, array.context, np.int64)
+        if array.stype == "row_sparse":
+            return mx.nd.sparse.retain(array, wanted)
+        return from_rows(ids, mx.nd.take(classic(array), wanted), array)

@@ -1,6 +1,6 @@
 """Everything that the front end patches in MXNet, and every private name of MXNet's that it uses.
 
-All of it was seen on the TESTED versions. On any other, self_test.py tries the native layouts first.
+All of it was seen on the TESTED versions. On any other, a self-test tries the native layouts first.
 The repairs that must run before MXNet can be imported at all are in hook/repairs.py.
 """
 

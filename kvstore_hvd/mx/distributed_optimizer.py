@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -12,29 +11,11 @@ import mxnet as mx
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.mx import arrays
 from kvstore_hvd.mx.optimizer import OptimizerUpdate, applying
+from kvstore_hvd.training.averaging import Averaging
 from kvstore_hvd.training.descriptions import describe
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Table
 from kvstore_hvd.training.replica import Replica
-
-
-class Averaging:
-    """Horovod's options for averaging gradients over a process set."""
-
-    def __init__(self, process_set: ProcessSet, predivide: float, groups: int) -> None:
-        if not 0 < predivide < math.inf or groups < 0:
-            raise ValueError(
-                f"gradient_predivide_factor must be above 0 and num_groups at least 0, not {predivide} and "
-                f"{groups}."
-            )
-        self.size, self.predivide, self.groups = len(process_set.members()), float(predivide), int(groups)
-        self._process_set = process_set
-
-    def open(self, kind: str) -> Exchange | None:
-        """None on a rank outside the process set, which then trains alone."""
-        if not self._process_set.included():
-            return None
-        return Exchange(kind, self._process_set.communicator, arrays, 1 / self.predivide)
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):
@@ -52,7 +33,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         skip_average: bool = False,
     ) -> None:
         averaging = Averaging(process_set, gradient_predivide_factor, num_groups)
-        exchange, replica = averaging.open("optimizer"), None
+        exchange, replica = averaging.open("optimizer", arrays), None
         update = OptimizerUpdate(lambda: [SimpleNamespace(optimizer=self, states={})], Table())
         if exchange:
             replica = Replica(exchange, Table(), update, groups=averaging.groups)
@@ -78,7 +59,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return self._optimizer
 
     def open_for_a_model(self) -> Exchange | None:
-        return self.replica and self.averaging.open(f"{self.replica.exchange.space.label}, model")
+        return self.replica and self.averaging.open(f"{self.replica.exchange.space.label}, model", arrays)
 
     def averaging_factor(self, on_a_store: bool) -> float:
         """What is left to multiply the sums by. A store's are over all ranks, and not divided."""

@@ -12,11 +12,12 @@ from kvstore_hvd.collectives import engine
 from kvstore_hvd.collectives.foreign import gpu_support
 from kvstore_hvd.control.operation import CPU
 from kvstore_hvd.errors import CollectiveError
+from kvstore_hvd.log import logger
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.arrays import ExchangeError, NDArray
-from kvstore_hvd.mx.self_test import test_unless_known
 from kvstore_hvd.process import exit_order
 from kvstore_hvd.runtime import operator_errors
+from kvstore_hvd.runtime.self_test import find_problem
 
 
 class _MxnetEngine:
@@ -47,7 +48,7 @@ class _MxnetEngine:
 
 def bind() -> None:
     _native.bind_mxnet(
-        compat.native_version(), NDArray, compat.native_functions(), test_unless_known, _prepare_gpu
+        compat.native_version(), NDArray, compat.native_functions(), _test_unless_known, _prepare_gpu
     )
     engine.current = _MxnetEngine()
     exit_order.stay_first()  # the job may have started before MXNet was imported
@@ -59,6 +60,20 @@ def _remember_error(original: Callable[[], Exception]) -> Exception:
     error = original()
     operator_errors.raised.append(str(error))
     return error
+
+
+def _test_unless_known() -> None:
+    """The native code calls this before the first exchange."""
+    if mx.__version__ in compat.TESTED:
+        return
+    with arrays.unrecorded():
+        problem = find_problem(lambda values: mx.nd.array(values, mx.cpu()), arrays.to_numpy)
+    if problem:
+        raise ExchangeError(
+            f"kvstore_hvd cannot work with MXNet {mx.__version__}: {problem}. "
+            f"Install MXNet {compat.TESTED[0]}."
+        )
+    logger.info("MXNet %s is new to kvstore_hvd, and has passed the self-test.", mx.__version__)
 
 
 def _prepare_gpu() -> None:

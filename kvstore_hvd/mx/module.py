@@ -46,8 +46,8 @@ class ModuleAdapter:
         first = FirstWeights(exchange, table, likely_equal=True) if store else None
         self.replica = Replica(exchange, table, update, first, groups)
         self._in_use = _gradients_by_name(group)
-        if self._stored:
-            self._stored.model = self
+        if store and self._stored:
+            store.model = self
         compat.attach(owner, self)
 
     def __deepcopy__(self, memo: object) -> ModuleAdapter:
@@ -79,9 +79,8 @@ class ModuleAdapter:
         if stored:
             for name, (array, *_) in zip(group.param_names, group.param_arrays):
                 dense = array.stype == "default"
-                stored.keep(
-                    name, array if dense else arrays.duplicate(host_weights[name], array.context), array.stype
-                )
+                whole = array if dense else arrays.duplicate(host_weights[name], array.context)
+                stored.keep(name, whole, like=array)
         first.send_changed(list(self.replica.table))
         self._refresh_copies()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from kvstore_hvd.collectives.checksums import checksum
 from kvstore_hvd.mx import compat
 from kvstore_hvd.mx.arrays import NDArray, unrecorded
 from kvstore_hvd.training.atomic_file import replacing
-from kvstore_hvd.training.parameters import Table, in_agreed_order, without_numbers
+from kvstore_hvd.training.parameters import Table, by_key
 
 # On the optimizer in a Trainer's file: the name of the parameter with each index. MXNet ignores it.
 _NAMES = "parameter_names"
@@ -56,7 +56,6 @@ class OptimizerStates:
         self, updaters: Callable[[], list[Any]], table: Table, trainer: compat.InsideTrainer | None = None
     ) -> None:
         self._updaters, self._table, self._trainer = updaters, table, trainer
-        self._own_keys = {slot: each.key for each in table for slot in each.slots}
 
     @property
     def optimizer(self) -> Any:
@@ -70,7 +69,7 @@ class OptimizerStates:
 
     def state(self) -> _State:
         scaler = self._trainer and self._trainer.loss_scaler
-        state = self._state_of(self._updaters()[0].states, self._own_keys)
+        state = self._state_of(self._updaters()[0].states, self._table.keys)
         return state._replace(states=_on_host(state.states), loss_scaler=vars(scaler) if scaler else None)
 
     def restore(self, state: _State, origin: str) -> None:
@@ -83,22 +82,25 @@ class OptimizerStates:
         optimizer, attributes = self.optimizer, dict(state.attributes)
         adopt_schedule(optimizer, attributes.pop("lr_scheduler"))
         vars(optimizer).update(
-            attributes, **{name: self._by_slot(each) for name, each in state.by_parameter.items()}
+            attributes, **{name: self._table.by_slot(each) for name, each in state.by_parameter.items()}
         )
-        self._set_counts(self._by_slot(state.counts))
+        self._set_counts(self._table.by_slot(state.counts))
         self._set_states(state.states)
         if state.loss_scaler and self._trainer and self._trainer.loss_scaler:
             vars(self._trainer.loss_scaler).update(state.loss_scaler)
 
     def fingerprint(self) -> int:
-        state = self._state_of(self._updaters()[0].states, self._own_keys)
+        state = self._state_of(self._updaters()[0].states, self._table.keys)
         sums = {key: list(map(checksum, _arrays_in(each))) for key, each in state.states.items()}
         facts = [sorted(map(repr, each.items())) for each in (sums, state.counts)]
         return zlib.crc32(repr((facts, self.optimizer.num_update)).encode())
 
     def save(self, path: str | os.PathLike[str], with_optimizer: bool) -> None:
         # A Module has an index for each device, and the optimizer may have run on the first alone.
-        states, optimizer = self._by_slot(_by_key(self._updaters()[0].states, self._own_keys)), self.optimizer
+        states, optimizer = (
+            self._table.by_slot(by_key(self._updaters()[0].states, self._table.keys)),
+            self.optimizer,
+        )
         if self._trainer:
             vars(optimizer)[_NAMES] = {each.slots[0]: each.name for each in self._table}
         try:
@@ -112,9 +114,9 @@ class OptimizerStates:
         states = pickle.loads(Path(path).read_bytes())
         if not isinstance(states, tuple):
             names = {slot: slot for slot in states if isinstance(slot, str)}  # a Module's, on a store
-            return self._set_states(_by_key(states, self._keys_for(names)))
+            return self._set_states(by_key(states, self._table.keys_for(names)))
         states, loaded = states
-        keys = self._keys_for(loaded.__dict__.pop(_NAMES, {}))
+        keys = self._table.keys_for(loaded.__dict__.pop(_NAMES, {}))
         loaded.param_dict = self.optimizer.param_dict
         self._replace_optimizer(loaded)
         return self.restore(self._state_of(states, keys), "The file")
@@ -132,29 +134,17 @@ class OptimizerStates:
         if self._trainer:
             self._trainer.optimizer = new
 
-    def _keys_for(self, names: Mapping[Any, str]) -> dict[Any, Any]:
-        """For a file's indices with these names, if they are this model's apart from their numbers."""
-        theirs = in_agreed_order((name, (slot, without_numbers(name))) for slot, name in names.items())
-        for own in (list(self._table), [each for each in self._table if each.gradients()]):
-            if theirs and [stem for _, stem in theirs] == [without_numbers(each.name) for each in own]:
-                return {slot: each.key for (slot, _), each in zip(theirs, own)}
-        return self._own_keys
-
     def _state_of(self, states: dict[Any, Any], keys: dict[Any, Any]) -> _State:
         local = ("param_dict", *compat.InsideOptimizer.COUNTS, *(_NAMED_ATTRIBUTES if self._table else ()))
         attributes = {name: value for name, value in vars(self.optimizer).items() if name not in local}
         indexed = [
             name for name, each in attributes.items() if type(each) is dict and each.keys() <= keys.keys()
         ]
-        by_parameter = {name: _by_key(attributes.pop(name), keys) for name in indexed}
-        counts = _by_key(self._counts(), keys)
+        by_parameter = {name: by_key(attributes.pop(name), keys) for name in indexed}
+        counts = by_key(self._counts(), keys)
         return _State(
-            self.name, len(self._table), _by_key(states, keys), counts, by_parameter, attributes, None
+            self.name, len(self._table), by_key(states, keys), counts, by_parameter, attributes, None
         )
-
-    def _by_slot(self, by_key: dict[Any, Any]) -> dict[Any, Any]:
-        slots = {each.key: each.slots for each in self._table}
-        return {slot: value for key, value in by_key.items() for slot in slots.get(key, [key])}
 
     def _counts(self) -> dict[Any, int]:
         inside, counts = compat.InsideOptimizer(self.optimizer), dict[Any, int]()
@@ -166,9 +156,9 @@ class OptimizerStates:
         inside = compat.InsideOptimizer(self.optimizer)
         inside.counts_by_device, inside.counts = _CountsForEveryDevice(counts), dict(counts)
 
-    def _set_states(self, by_key: dict[Any, Any]) -> None:
+    def _set_states(self, states: dict[Any, Any]) -> None:
         for updater in dict.fromkeys(self._updaters()):
-            updater.states = _on_host(self._by_slot(by_key))
+            updater.states = _on_host(self._table.by_slot(states))
             updater.states_synced = dict.fromkeys(
                 updater.states, False
             )  # it moves each to its weight's device
@@ -180,11 +170,6 @@ def adopt_schedule(optimizer: Any, schedule: Any) -> None:
         vars(own).update(vars(schedule))
     else:
         optimizer.lr_scheduler = schedule
-
-
-def _by_key(by_slot: dict[Any, Any], keys: dict[Any, Any]) -> dict[Any, Any]:
-    """Of a parameter's devices, the first counts."""
-    return {keys.get(slot, slot): value for slot, value in reversed(by_slot.items())}
 
 
 def _on_host(states: dict[Any, Any]) -> dict[Any, Any]:

@@ -14,12 +14,12 @@ from kvstore_hvd.collectives.communicator import checked_root
 from kvstore_hvd.collectives.job import barrier, init
 from kvstore_hvd.collectives.process_sets import global_process_set
 from kvstore_hvd.mx import arrays
-from kvstore_hvd.mx.arguments import Arrays, arrays_by_key, check_alike, keys_of, read_before_writing
-from kvstore_hvd.mx.arrays import NDArray, copy_into, duplicate, empty_like, unrecorded
-from kvstore_hvd.mx.stored import Key, Stored, dense, take_rows
+from kvstore_hvd.mx.arrays import NDArray
+from kvstore_hvd.mx.optimizer import OptimizerUpdate
 from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.training.exchange import Exchange
-from kvstore_hvd.training.parameters import Parameter
+from kvstore_hvd.training.key_values import KeyValues
+from kvstore_hvd.training.parameters import Table
 from kvstore_hvd.training.replica import Replica
 
 
@@ -32,12 +32,12 @@ class Horovod(mx.kv.KVStore):
     def __init__(self) -> None:
         init()
         self.exchange = Exchange("store", global_process_set.communicator, arrays)
-        self.stored = Stored(self.exchange)
+        self.stored = KeyValues(self.exchange, NDArray)
+        self.model: Any = None  # the adapter of the Trainer or Module that updates here
         self.compression: Mapping[str, Any] | None = None
         self.is_claimed = False  # by a Trainer or Module
         self._runtime = self.exchange.communicator.runtime
         self._values = self.stored.values
-        self._known: set[Key] = set()  # keys that were broadcast, and whose values were not kept
 
     def __del__(self) -> None:
         """There is no handle for KVStore's destructor to free."""
@@ -95,14 +95,7 @@ class Horovod(mx.kv.KVStore):
                 pass
 
         key, value, out = _renamed(nvidia, keys=key, ins=value, outs=out)
-        for each, values, outs in self._paired(key, value, out, must_know=self._updater is not None):
-            if self._updater is None and each not in self._values:
-                exchange.sum(each, values, outs, priority, average=average)
-            else:
-                self._push(each, values, priority, average)
-                for array in outs:
-                    copy_into(self._values[each], array)
-        return None
+        return self.stored.pushpull(key, value, out, priority, average)
 
     def broadcast(
         self,
@@ -121,46 +114,28 @@ class Horovod(mx.kv.KVStore):
         if isinstance(out, Integral):
             out, root_rank = None, int(out)
         root = checked_root(root_rank, self.exchange.communicator.ranks)
-        for each, values, outs in self._paired(key, value, out):
-            if self._updater is not None or each in self._values:
-                self.stored.keep(each, empty_like(values[0]), values[0].stype)
-                outs = [self._values[each], *outs]
-            self._known.add(each)
-            self.exchange.broadcast(each, dense(values[0]), outs, root, priority)
+        self.stored.broadcast(key, value, out, root, priority)
 
     def init(self, key: Any, value: Any) -> None:
         """Store rank 0's value."""
-        self.exchange.check()
-        for each, values in zip(keys_of(key), arrays_by_key(key, value, "value")):
-            stored = duplicate(values[0])
-            self.exchange.broadcast(each, stored, [stored], root=0)
-            self.stored.keep(each, stored, values[0].stype)
+        self.stored.init(key, value)
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Replace the stored value by the sum of `value`; with an optimizer, update it by that sum."""
-        for each, values, _ in self._paired(key, value, None, must_know=True, writes=False):
-            self._push(each, values, priority)
+        self.stored.push(key, value, priority)
 
     def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
         """Copy the stored value into `out`. No other rank takes part."""
-        for stored, outs in self._stored(key, out):
-            for array in outs:
-                if array.stype == "default" or not ignore_sparse:
-                    copy_into(stored, array)
+        for stored, array in self.stored.for_pulling(key, out):
+            if array.stype == "default" or not ignore_sparse:
+                arrays.copy_into(stored, array)
 
     def row_sparse_pull(self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None) -> None:
         """Copy the stored rows `row_ids` into the row_sparse `out`. No other rank takes part."""
-        pairs = [(stored, array) for stored, outs in self._stored(key, out) for array in outs]
-        given = row_ids if isinstance(row_ids, (list, tuple)) else [row_ids]
-        ids = [each for item in given for each in (item if isinstance(item, (list, tuple)) else [item])]
-        if len(ids) not in (1, len(pairs)) or not all(isinstance(each, NDArray) for each in ids):
-            raise ValueError(
-                f"row_ids must be one NDArray, or one for each of the {len(pairs)} arrays in out."
-            )
+        pairs = self.stored.for_pulling(key, out)
         if any(array.stype != "row_sparse" for _, array in pairs):
             raise ValueError("row_sparse_pull writes into row_sparse arrays. For dense ones, use pull.")
-        for (stored, array), rows in zip(pairs, ids * len(pairs)):
-            copy_into(take_rows(stored, rows), array)
+        self.stored.pull_rows(pairs, row_ids)
 
     def barrier(self) -> None:
         """Wait until every rank has called this."""
@@ -175,10 +150,14 @@ class Horovod(mx.kv.KVStore):
         self.compression = dict(compression_params)
 
     def set_optimizer(self, optimizer: Any) -> None:
-        self.stored.set_optimizer(optimizer)
+        # A Trainer calls this again after its weights are loaded, which must not drop the states.
+        if getattr(self._updater, "optimizer", None) is not optimizer:
+            self._set_updater(mx.optimizer.get_updater(optimizer))
 
     def _set_updater(self, updater: Any) -> None:
-        self.stored.set_updater(updater)
+        has_states = hasattr(updater, "get_states")
+        update = OptimizerUpdate(lambda: [updater], Table(), on_a_store=True) if has_states else None
+        self.stored.set_updater(updater, update)
 
     @property
     def _updater(self) -> Any:
@@ -196,71 +175,10 @@ class Horovod(mx.kv.KVStore):
         """The one that runs this store's optimizer."""
         if self.stored.replica is None:
             raise ValueError("This store has no optimizer, so it has no states. Call set_optimizer first.")
-        return self.stored.model.replica if self.stored.model else self.stored.replica
+        return self.model.replica if self.model else self.stored.replica
 
     def _send_command_to_servers(self, head: int, body: str) -> None:
         raise NotImplementedError("A 'horovod' store has no servers to send a command to.")
-
-    def _paired(
-        self, key: Any, value: Any, out: Any, must_know: bool = False, writes: bool = True
-    ) -> list[tuple[Key, Arrays, Arrays]]:
-        self.exchange.check()
-        keys, values = keys_of(key), arrays_by_key(key, value, "value")
-        outs = values if out is None else arrays_by_key(key, out, "out")
-        for each, inputs, outputs in zip(keys, values, outs):
-            if (
-                must_know
-                and each not in self._values
-                and (self._updater is not None or each not in self._known)
-            ):
-                raise self._unknown(each)
-            check_alike(each, [*inputs, *outputs, *([self._values[each]] if each in self._values else [])])
-        return list(zip(keys, read_before_writing(values, outs) if writes else values, outs))
-
-    def _stored(self, key: Any, out: Any) -> list[tuple[Any, Arrays]]:
-        self.exchange.check()
-        pairs = list(zip(keys_of(key), arrays_by_key(key, out, "out")))
-        for each, outs in pairs:
-            if each not in self._values:
-                raise self._unknown(each)
-            if any(array.shape != self._values[each].shape for array in outs):
-                check_alike(each, [self._values[each], *outs])
-        return [(self._values[each], outs) for each, outs in pairs]
-
-    def _unknown(self, key: Key) -> Exception:
-        why = (
-            "was broadcast while no optimizer was set, so its value is not stored"
-            if key in self._known
-            else "has not been initialized"
-        )
-        return mx.MXNetError(f"Key {key!r} {why}. Call init({key!r}, value) on every rank first.")
-
-    def _push(self, key: Key, values: Arrays, priority: int, average: bool = False) -> None:
-        stored, total = self.stored, []
-
-        def sum_values() -> None:
-            if values[0].stype != "default":
-                total.append(self.exchange.sum_sparse(key, values, priority, average=average))
-            else:
-                # Fresh memory costs more in page faults than the exchange does.
-                reusable = (
-                    stored.updater is None
-                    and key in self._values
-                    and can_receive(self._values[key], values[0])
-                )
-                total.append(self._values[key] if reusable else empty_like(values[0]))
-                self.exchange.sum(key, values, total, priority, average=average)
-            if stored.updater is None:
-                stored.keep(key, total[0], total[0].stype)
-            else:
-                stored.prepare(key, total[0])
-
-        if stored.replica:
-            parameter = Parameter(str(key), lambda: [self._values[key]], lambda: total, [key], key=key)
-            return stored.replica.step_apart([parameter], sum_values)
-        sum_values()
-        with unrecorded():
-            return stored.updater and stored.updater(key, total[0], self._values[key])
 
 
 def is_ours(kvstore: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mxnet as mx
@@ -13,17 +13,18 @@ from kvstore_hvd.collectives.compression import Compression
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.compat import attached, data_of, gradients_of, patch
-from kvstore_hvd.mx.distributed_optimizer import Averaging, DistributedOptimizer
+from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
 from kvstore_hvd.mx.optimizer import OptimizerUpdate
-from kvstore_hvd.mx.stale import StaleGradients
 from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, claim, is_ours
 from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.mx.watch import before_read, watch_of
+from kvstore_hvd.training.averaging import Averaging
 from kvstore_hvd.training.compression import codec_for
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table, in_agreed_order, named
 from kvstore_hvd.training.replica import Replica
+from kvstore_hvd.training.stale import StaleGradients
 
 Method = Callable[..., Any]
 
@@ -48,9 +49,9 @@ class TrainerAdapter:
         table = Table(list(self.params), [parameter for parameter, _ in by_id.values()])
         self.update = OptimizerUpdate(self._updaters, table, self.trainer, on_a_store=bool(store))
         self.replica = Replica(exchange, table, self.update, self._first_weights(exchange, table), groups)
-        self.stale = StaleGradients(exchange, {each: self.params[each] for each in table})
-        if self.stored:
-            self.stored.model = self
+        self.stale = StaleGradients(exchange, table, self)
+        if store and self.stored:
+            store.model = self
         compat.attach(trainer, self)
 
     def __deepcopy__(self, memo: object) -> TrainerAdapter:
@@ -69,13 +70,13 @@ class TrainerAdapter:
         if data_of(param) is None or not self.stored:
             return None
         if slot not in self.stored.values or not watch_of(param).is_stored:
-            self.stored.keep(slot, arrays.duplicate(data_of(param)[0]), compat.storage_of(param))
+            self.stored.keep(slot, arrays.duplicate(data_of(param)[0]), like=data_of(param)[0])
             watch_of(param).is_stored = True
         return [self.stored.values[slot]]
 
     def _updaters(self) -> list[Any]:
-        if self.stored and self.stored.updater is None:
-            self.stored.set_optimizer(self.trainer.optimizer)
+        if self.store and self.stored and self.stored.updater is None:
+            self.store.set_optimizer(self.trainer.optimizer)
         return [self.stored.updater] if self.stored else self.trainer.updaters
 
     def _first_weights(self, exchange: Exchange, table: Table) -> FirstWeights | None:
@@ -91,6 +92,17 @@ class TrainerAdapter:
         for parameter, param in self.params.items():  # in place of an earlier Trainer's
             watch_of(param).actions[FirstWeights] = functools.partial(on_read, parameter)
         return first
+
+    def are_fresh(self, parameter: Parameter) -> list[bool]:
+        return list(map(compat.is_fresh, data_of(self.params[parameter])))
+
+    def set_fresh(self, parameters: Iterable[Parameter], fresh: bool) -> None:
+        for each in parameters:
+            for array in data_of(self.params[each]):
+                compat.set_fresh(array, fresh)
+
+    def accumulates(self, parameter: Parameter) -> bool:
+        return self.params[parameter].grad_req != "write"
 
     def finish_step(self, ignore_stale: bool) -> None:
         replica, batch_size = self.replica, self.batch_size
@@ -108,7 +120,7 @@ class TrainerAdapter:
                 self.stored.prepare_all(fresh)
             replica.update(fresh)
         elif ignore_stale:
-            self.stale.mark(trained, fresh=False)  # or the infinite sums would be added again
+            self.set_fresh(trained, False)  # or the infinite sums would be added again
         replica.finish()
         if self.store and not self._has_stepped:
             self._has_stepped = True
@@ -138,7 +150,7 @@ class DistributedTrainer(mx.gluon.Trainer):
             optimizer = optimizer.wrapped
         super().__init__(params, optimizer, optimizer_params=optimizer_params, kvstore=None)
         averaging = Averaging(process_set, gradient_predivide_factor, num_groups)
-        if exchange := averaging.open(f"trainer {prefix!r}" if prefix else "trainer"):
+        if exchange := averaging.open(f"trainer {prefix!r}" if prefix else "trainer", arrays):
             exchange.compress(codec_for(compression, arrays))
             TrainerAdapter(self, params, exchange, None, averaging.groups).trainer.scale *= (
                 averaging.predivide / averaging.size

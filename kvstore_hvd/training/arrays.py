@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,15 @@ class Arrays(Protocol):
 
     def describe(self, array: Any, /) -> tuple[int, int, int]:
         """Its kind of storage, its device, and a number that views of one array share."""
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """Around other code that must not be recorded."""
+
+    def layout_of(self, array: Any) -> tuple[tuple[int, ...], str]:
+        """Its shape, and the name of its type."""
+
+    def beside(self, array: Any, other: Any) -> Any:
+        """The array itself if it is on the other's device, and otherwise a copy there."""
 
     def is_float(self, array: Any) -> bool: ...
     def empty_like(self, array: Any) -> Any: ...
@@ -34,3 +44,5 @@ class Arrays(Protocol):
         """The numbers of the rows that it holds, as int64, and their values."""
 
     def from_rows(self, ids: np.ndarray, rows: Any, like: Any) -> Any: ...
+    def take_rows(self, array: Any, ids: np.ndarray) -> Any:
+        """As a sparse array. The numbers are sorted and distinct."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -45,6 +45,7 @@ class Table:
             parameter.key = f"#{position}"
         for position, parameter in enumerate(in_layer_order):
             parameter.priority = -position
+        self.keys = {slot: each.key for each in in_layer_order for slot in each.slots}
         self.own_orders = [[each.key for each in order] for order in (in_layer_order, in_update_order)]
         # What travels together must be the same everywhere, so this waits for `adopt_orders`.
         self.in_layer_order = self._in_key_order
@@ -61,6 +62,23 @@ class Table:
         places = [{key: place for place, key in enumerate(order)} for order in orders]
         self.in_layer_order = sorted(self, key=lambda each: places[0].get(each.key, len(self)))
         self.in_update_order.sort(key=lambda each: places[1].get(each.key, len(self)))
+
+    def by_slot(self, keyed: Mapping[Any, _Value]) -> dict[Any, _Value]:
+        slots = {each.key: each.slots for each in self}
+        return {slot: value for key, value in keyed.items() for slot in slots.get(key, [key])}
+
+    def keys_for(self, names: Mapping[Any, str]) -> dict[Any, Any]:
+        """Like `keys`, for a file's indices with these names, if they are ours apart from their numbers."""
+        theirs = in_agreed_order((name, (slot, without_numbers(name))) for slot, name in names.items())
+        for own in (list(self), [each for each in self if each.gradients()]):
+            if theirs and [stem for _, stem in theirs] == [without_numbers(each.name) for each in own]:
+                return {slot: each.key for (slot, _), each in zip(theirs, own)}
+        return self.keys
+
+
+def by_key(by_slot: dict[Any, _Value], keys: Mapping[Any, Any]) -> dict[Any, _Value]:
+    """Of a parameter's devices, the first counts."""
+    return {keys.get(slot, slot): value for slot, value in reversed(by_slot.items())}
 
 
 def named(params: Any) -> list[tuple[str, Any]]:

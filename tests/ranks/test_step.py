@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
+from support.reinit import initialized
 from support.training import BATCH, RANK, SIZE, WORLD, assert_replicas, shared_path
 from support.ways import (
     LOOPS,
@@ -441,3 +442,10 @@ def test_a_modules_file_has_states_for_every_device(tmp_path):
     states = pickle.loads((tmp_path / "states").read_bytes())
     assert sorted(states) == list(range(12))
     np.testing.assert_array_equal(states[0][0].asnumpy(), states[1][0].asnumpy())
+
+
+def test_the_drift_check_can_be_turned_off():
+    with initialized(KVSTORE_HVD_CHECK_REPLICAS=0), warnings_of_the_job() as logged:
+        weights = model_of("DistributedTrainer", optimizer(), seed=RANK).train(range(4))
+    hvd.init()
+    assert not logged and len(set(WORLD.allgather(weights[0].tobytes()))) == SIZE

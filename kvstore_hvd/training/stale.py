@@ -1,19 +1,26 @@
-"""Gluon's stale gradients: those that backward has not written since the last step, on some ranks or all."""
+"""Stale gradients: those that backward has not written since the last step, on some ranks or all."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol
 
-from kvstore_hvd.mx import arrays
-from kvstore_hvd.mx.compat import data_of, gradients_of, is_fresh, set_fresh
 from kvstore_hvd.training.exchange import Exchange
-from kvstore_hvd.training.parameters import Parameter
+from kvstore_hvd.training.parameters import Parameter, Table
+
+
+class Marks(Protocol):
+    def are_fresh(self, parameter: Parameter) -> list[bool]:
+        """For each device, whether backward has written its gradient."""
+
+    def set_fresh(self, parameters: Iterable[Parameter], fresh: bool) -> None: ...
+    def accumulates(self, parameter: Parameter) -> bool:
+        """Whether backward adds to its gradient, which the script then zeroes."""
 
 
 class StaleGradients:
-    def __init__(self, exchange: Exchange, in_key_order: dict[Parameter, Any]) -> None:
-        self._exchange, self._params = exchange, in_key_order
+    def __init__(self, exchange: Exchange, table: Table, marks: Marks) -> None:
+        self._exchange, self._table, self._marks = exchange, table, marks
         self._ignored = False  # in the last update
         self._may_be_summed = False  # the gradients hold an earlier step's sums unless backward wrote them
 
@@ -21,17 +28,18 @@ class StaleGradients:
         """allreduce_grads() passes None: it is not told, so it goes by the last update."""
         if self._ignored if ignore is None else ignore:
             # A stale gradient holds the last sum, which every rank would add again.
-            for param in self._params.values():
-                for data, gradient in zip(data_of(param) or (), gradients_of(param) or ()):
-                    if param.grad_req == "write" and not is_fresh(data):
-                        arrays.zero(gradient)
+            for each in self._table:
+                if (gradients := each.gradients()) and not self._marks.accumulates(each):
+                    for gradient, fresh in zip(gradients, self._marks.are_fresh(each)):
+                        if not fresh:
+                            self._exchange.arrays.zero(gradient)
             self._may_be_summed = False
 
     def before_update(self, ignore: bool) -> None:
         """A gradient that is fresh on any rank is applied on all."""
         if ignore:
-            trained = [each for each in self._params if each.gradients()]
-            fresh = [list(map(is_fresh, data_of(self._params[each]))) for each in trained]
+            trained = [each for each in self._table if each.gradients()]
+            fresh = map(self._marks.are_fresh, trained)
             counts = self._exchange.count("the stale gradients", [(sum(f), len(f) - sum(f)) for f in fresh])
             mixed = [each for each, count in zip(trained, counts) if count.all()]
             if mixed and self._may_be_summed:
@@ -40,22 +48,17 @@ class StaleGradients:
                     "ranks when allreduce_grads() summed them, so the sums hold old values. "
                     "Pass ignore_stale_grad=True to every update(), from the first on."
                 )
-            self.mark(mixed, fresh=True)
+            self._marks.set_fresh(mixed, True)
         self._ignored, self._may_be_summed = ignore, True
 
     def take_fresh(self, trained: list[Parameter], ignore: bool) -> list[Parameter]:
         """Those to update, which are stale from now on."""
-        fresh = [each for each in trained if all(map(is_fresh, data_of(self._params[each])))]
+        fresh = [each for each in trained if all(self._marks.are_fresh(each))]
         if len(fresh) < len(trained) and not ignore:
             stale = ", ".join(f"`{each.name}`" for each in trained if each not in set(fresh))
             raise UserWarning(
                 f"Gradient of Parameter {stale} has not been updated by backward since last `step`. "
                 "If the model is meant to use only some parameters, call step with ignore_stale_grad=True."
             )
-        self.mark(fresh, fresh=False)
+        self._marks.set_fresh(fresh, False)
         return fresh
-
-    def mark(self, parameters: Iterable[Parameter], fresh: bool) -> None:
-        for each in parameters:
-            for array in data_of(self._params[each]):
-                set_fresh(array, fresh)

@@ -1,38 +1,25 @@
-"""Tries what the native code assumes about MXNet, before the first exchange on an untested version."""
+"""Tries what the native code assumes about an engine, for a version that is new to us."""
 
 from __future__ import annotations
 
 import threading
 import time
 from array import array
+from collections.abc import Callable
+from typing import Any
 
-import mxnet as mx
 import numpy as np
 
 from kvstore_hvd import _native
+from kvstore_hvd._native import describe_ndarray as describe
 from kvstore_hvd.control.operation import DType, Kind, Operation
-from kvstore_hvd.log import logger
-from kvstore_hvd.mx import compat
-from kvstore_hvd.mx.arrays import ExchangeError, describe, unrecorded
 
 _PATIENCE_SECONDS = 30
 
 
-def test_unless_known() -> None:
-    if mx.__version__ in compat.TESTED:
-        return
-    with unrecorded():
-        problem = find_problem()
-    if problem:
-        raise ExchangeError(
-            f"kvstore_hvd cannot work with MXNet {mx.__version__}: {problem}. "
-            f"Install MXNet {compat.TESTED[0]}."
-        )
-    logger.info("MXNet %s is new to kvstore_hvd, and has passed the self-test.", mx.__version__)
-
-
-def find_problem() -> str:
-    source, target = mx.nd.array(np.arange(6).reshape(2, 3), mx.cpu()), mx.nd.zeros((2, 3), mx.cpu())
+def find_problem(on_host: Callable[[np.ndarray], Any], read_back: Callable[[Any], np.ndarray]) -> str:
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    source, target = on_host(values), on_host(0 * values)
     if not describe(source)[2] == describe(source[1])[2] != describe(target)[2]:
         return "its arrays do not start with a pointer to their memory's owner"
     # A queue of its own, as no other rank takes part. NaiveEngine waits inside the push.
@@ -49,6 +36,6 @@ def find_problem() -> str:
         read, written, nbytes, *_ = array("q", transfer.table())
         _native.convert(written, DType.float32, read, DType.float32, nbytes // 4, 2.0)
     transfer.finish()
-    if fault or target.asnumpy().ravel().tolist() != [0, 2, 4, 6, 8, 10]:
+    if fault or not np.array_equal(read_back(target), 2 * values):
         return f"an operation on an array's memory went wrong ({fault or 'other values came back'})"
     return ""
