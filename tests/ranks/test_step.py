@@ -445,7 +445,8 @@ def test_a_modules_file_has_states_for_every_device(tmp_path):
 
 
 def test_the_drift_check_can_be_turned_off():
-    with initialized(KVSTORE_HVD_CHECK_REPLICAS=0), warnings_of_the_job() as logged:
+    hvd.shutdown()
+    with initialized({"KVSTORE_HVD_CHECK_REPLICAS": 0}), warnings_of_the_job() as logged:
         weights = model_of("DistributedTrainer", optimizer(), seed=RANK).train(range(4))
     hvd.init()
     assert not logged and len(set(WORLD.allgather(weights[0].tobytes()))) == SIZE
