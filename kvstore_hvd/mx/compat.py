@@ -135,7 +135,6 @@ class InsideTrainer(_Inside):
 
 class InsideModule(_Inside):
     group = _member("_exec_group")
-    host_weights = _member("_arg_params")
     host_is_stale = _member("_params_dirty")
     store = _member("_kvstore")
     on_store = _member("_update_on_kvstore")

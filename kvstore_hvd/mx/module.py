@@ -22,10 +22,10 @@ Method = Callable[..., Any]
 
 
 class ModuleAdapter:
-    """Modules that borrow the owner's optimizer, as buckets do, share this. The owner has every parameter."""
+    """Modules that share the owner's weights and optimizer, as buckets do, share this too."""
 
     def __init__(self, owner: Any, exchange: Exchange, store: Horovod | None, groups: int = 0) -> None:
-        self._owner = InsideModule(owner)
+        self._owner, self.store = InsideModule(owner), store
         self._stored = store.stored if store and self._owner.on_store else None
         group, devices = self._owner.group, len(self._owner.group.contexts)
         self._weights = [
@@ -69,6 +69,14 @@ class ModuleAdapter:
             if self._stored
             else [self._owner.updater] * len(self._owner.group.contexts)
         )
+
+    def has_the_weights_of(self, module: Any) -> bool:
+        """As it has of one that was bound with the owner as its `shared_module`."""
+        own, theirs = (
+            {arrays.describe(copies[0])[2] for copies in group.param_arrays}
+            for group in (self._owner.group, InsideModule(module).group)
+        )
+        return theirs <= own
 
     def send_weights(self) -> None:
         """All ranks wait here."""
@@ -176,7 +184,10 @@ def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) ->
 @patch("mod.Module.borrow_optimizer")
 def _borrow_optimizer(original: Method, module: Any, shared_module: Any) -> None:
     original(module, shared_module)
-    compat.attach(module, attached(shared_module))
+    adapter = attached(shared_module)
+    compat.attach(module, adapter)
+    if adapter and not adapter.has_the_weights_of(module):
+        ModuleAdapter(module, adapter.replica.exchange, adapter.store, adapter.replica.groups)
 
 
 @patch("mod.Module.forward", when=attached)

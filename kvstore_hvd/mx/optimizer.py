@@ -20,7 +20,7 @@ from kvstore_hvd.training.update import Nature, Setting
 applying: ContextVar[bool] = ContextVar("applying", default=False)
 
 _NATURES = {"SGLD": Nature.NOISY, "Nadam": Nature.ORDERED, "LBSGD": Nature.ORDERED, "LARS": Nature.ORDERED}
-_NO_SETTINGS = frozenset({"aggregate_num", "allow_np_array", "sym_info"})  # they describe this process
+_NO_SETTINGS = frozenset({"aggregate_num", "allow_np_array", "sym_info", "rank", "local_rank"})  # per process
 _TITLES = {"lr": "learning_rate (lr)", "wd": "weight decay (wd)"}
 _MULTIPLIERS = ("lr_mult", "wd_mult")
 

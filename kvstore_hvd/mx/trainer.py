@@ -38,7 +38,9 @@ class TrainerAdapter:
         self.trainer, self.store = compat.InsideTrainer(trainer), store
         self.stored = store.stored if store and self.trainer.store_options["update_on_kvstore"] else None
         self.batch_size: Any = None  # of the present call of step or update
-        self.is_starting = self._has_stepped = False
+        self.is_starting = self._has_stepped = self._devices_are_summed = False
+        # As in Horovod, a DistributedOptimizer sums over the ranks only when it updates.
+        self._sums_in_update = not store and isinstance(self.trainer.optimizer, DistributedOptimizer)
         # A parameter that layers share may be listed under several names.
         names = {id(param): name for name, param in in_agreed_order((p[0], p) for p in named(params))[::-1]}
         by_id = {}
@@ -104,8 +106,28 @@ class TrainerAdapter:
     def accumulates(self, parameter: Parameter) -> bool:
         return self.params[parameter].grad_req != "write"
 
+    def sum_gradients(self) -> None:
+        if not self._sums_in_update:
+            self.replica.sum_gradients()
+        elif self.batch_size is None:  # the script is about to read them
+            self._devices_are_summed = True
+            for copies in filter(None, (each.gradients() for each in self.params)):
+                total = arrays.add(copies) if len(copies) > 1 else copies[0]
+                for array in copies:
+                    arrays.copy_into(total, array)
+
+    def _sum_in_update(self, ignore_stale: bool) -> None:
+        for each in self.params if self._devices_are_summed else ():
+            for array in (each.gradients() or [])[1:]:
+                arrays.zero(array)
+        self._devices_are_summed = False
+        self.stale.before_summing(ignore_stale)
+        self.replica.sum_gradients()
+
     def finish_step(self, ignore_stale: bool) -> None:
         replica, batch_size = self.replica, self.batch_size
+        if self._sums_in_update:
+            self._sum_in_update(ignore_stale)
         if batch_size is None:  # a subclass has set the scale itself
             replica.agree()
         else:
@@ -256,7 +278,7 @@ def _before_summing(trainer: Any, ignore_stale: bool | None) -> None:
 
 @patch("gluon.Trainer._allreduce_grads", when=attached)
 def _sum_gradients(_: Method, trainer: Any) -> None:
-    _adapter(trainer).replica.sum_gradients()
+    _adapter(trainer).sum_gradients()
 
 
 @patch("gluon.Trainer._update", when=attached)

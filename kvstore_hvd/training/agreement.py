@@ -13,7 +13,7 @@ from kvstore_hvd.log import logger
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Table, without_numbers
 from kvstore_hvd.training.turns import in_turn, take_turn
-from kvstore_hvd.training.update import Update
+from kvstore_hvd.training.update import Setting, Update
 
 _SHORT = reprlib.Repr()
 _SHORT.maxdict, _SHORT.maxstring = 16, 60
@@ -45,19 +45,28 @@ class Agreement:
 
     def agree(self, batch_size: float, trained: Sequence[Parameter]) -> float:
         """Before each update. Returns the mean of the ranks' batch sizes."""
-        note = {"settings": self._update.settings(), "trained": [each.key for each in trained]}
-        tally = self._poll("the step", note, batch_size)
-        if tally is None:
-            return batch_size
-        if all(each["loaded"] is not None for each, _ in tally.notes):
-            if self._share_loaded_states(tally):
-                return self.agree(batch_size, trained)  # the settings came with them
-        elif any(each["loaded"] is not None for each, _ in tally.notes):
-            return batch_size  # the sums fail, and say why
-        if len(tally.notes) > 1:
+        tally = self._poll_step(batch_size, {"trained": [each.key for each in trained]})
+        if tally and len(tally.notes) > 1:
             self._compare_trained(tally)
-            self._adopt_settings(tally)
-        return tally.mean
+            self._adopt_settings(self._compare_settings(tally))
+        return tally.mean if tally else batch_size
+
+    def agree_apart(self, keys: list[Any]) -> bool:
+        """Before an update of these keys alone. Returns whether the ranks now have the same settings."""
+        tally = self._poll_step(1.0, {"keys": keys})
+        differing = self._compare_settings(tally) if tally and len(tally.notes) > 1 else []
+        if tally and differing and len(tally.on(lambda note: note["keys"])) > 1:
+            return False  # the script may change them from key to key
+        self._adopt_settings(differing)
+        return True
+
+    def _poll_step(self, batch_size: float, note: dict[str, Any]) -> Tally | None:
+        tally = self._poll("the step", {"settings": self._update.settings(), **note}, batch_size)
+        loaded = [each["loaded"] is not None for each, _ in tally.notes] if tally else []
+        if tally and all(loaded):
+            # The settings come with the states.
+            return self._poll_step(batch_size, note) if self._share_loaded_states(tally) else tally
+        return None if any(loaded) else tally  # the sums fail, and say why
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -156,7 +165,7 @@ class Agreement:
                 "Train the same on every rank."
             )
 
-    def _adopt_settings(self, tally: Tally) -> None:
+    def _compare_settings(self, tally: Tally) -> list[Setting]:
         exchange, differing = self._exchange, []
         labels = {each.key: each.label for each in self._table}
         for setting in {setting: None for note, _ in tally.notes for setting in note["settings"]}:
@@ -171,6 +180,10 @@ class Agreement:
                     f"In {exchange.space.label}, the optimizer's {what} is {_by_ranks(shown)}. "
                     f"Rank {self.leader}'s applies on all ranks.",
                 )
+        return differing
+
+    def _adopt_settings(self, differing: list[Setting]) -> None:
+        exchange = self._exchange
         if differing:
             leads = exchange.communicator.rank == self.leader
             note = self._update.export(differing) if leads else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -32,7 +33,10 @@ def describe(value: Any, depth: int = 4) -> Any:
         return {describe(key): describe(each, depth - 1) for key, each in value.items() if is_simple(key)}
     if inspect.isfunction(value):
         outside = {name: value.__globals__.get(name) for name in value.__code__.co_names}
-        outside.update(inspect.getclosurevars(value).nonlocals, defaults=value.__defaults__)
+        outside["defaults"] = value.__defaults__
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                outside[name] = cell.cell_contents
         return value.__qualname__, describe(outside, depth - 1)
     if inspect.ismodule(value) or inspect.isclass(value):
         return None

@@ -34,6 +34,7 @@ class KeyValues:
 
     def set_updater(self, updater: Callable[[Key, Any, Any], None] | None, update: Update | None) -> None:
         self.updater = updater
+        self._exchange.count_state_loads(0)
         self.replica = Replica(self._exchange, Table(), update) if update else None
 
     def init(self, key: Any, value: Any) -> None:

@@ -14,6 +14,7 @@ import traceback
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
+from kvstore_hvd.log import logger
 from kvstore_hvd.runtime import session
 
 if TYPE_CHECKING:
@@ -21,10 +22,11 @@ if TYPE_CHECKING:
 
 _TOPIC = "loan"
 _RETRY_SECONDS = 0.02
-# A script that stays on one line this long is taken to wait for the borrower. Inside this package that
-# is what a wait means. Elsewhere it may be a slow read, or a barrier of mpi4py.
+# A script that stays on one line this long is taken to wait for the borrower. That is sure if it waits
+# for an exchange. Anything else may be a barrier of mpi4py, but also a slow download.
 _WAITING_HERE_SECONDS = 0.3
-_WAITING_ELSEWHERE_SECONDS = 10.0
+_WAITING_ELSEWHERE_SECONDS = 30.0
+_ENGINE_WAITS = frozenset({"asnumpy", "wait_to_read", "waitall"})
 
 
 class Refusal(enum.Enum):
@@ -34,7 +36,7 @@ class Refusal(enum.Enum):
 
 
 class Lender(Protocol):
-    def lend(self, key: str, cannot_wait: bool) -> Any:
+    def lend(self, key: str, borrower: int, cannot_wait: bool) -> Any:
         """The values or a Refusal, on the watchdog's thread."""
 
 
@@ -44,6 +46,7 @@ class _Desk:
         self.kept: Lender | None = None
         self._place: object = None
         self._since = 0.0
+        self._has_warned = False
 
     def open(self, runtime: Runtime | None) -> None:
         self.lenders.clear()
@@ -51,25 +54,37 @@ class _Desk:
         if runtime:
             runtime.mail.handlers[_TOPIC] = self._answer
 
-    def _answer(self, _borrower: int, request: tuple[str, str]) -> Any:
+    def _answer(self, borrower: int, request: tuple[str, str]) -> Any:
         name, key = request
         waiting = self._script_is_waiting()
         if lender := self.lenders.get(name):
-            return lender.lend(key, waiting)
+            return lender.lend(key, borrower, waiting)
         return Refusal.NO_VALUES if waiting else Refusal.NOT_YET
 
     def _script_is_waiting(self) -> bool:
         top = sys._current_frames().get(threading.main_thread().ident or 0)
         frames = list(traceback.walk_stack(top)) if top else []
         ours = [frame.f_globals.get("__name__", "").startswith("kvstore_hvd.") for frame, _ in frames]
-        outermost = len(ours) - ours[::-1].index(True) if any(ours) else 0
-        waits_here = any(ours[:3])  # a wait may end in a frame or two of `threading`
-        place = [(frame.f_code, line) for frame, line in frames[outermost if waits_here else 0 :]]
+        coordinator = session.current().main
+        awaits_others = coordinator.queue.longest_wait() > 0 or coordinator.controller.restless
+        # A wait of ours may end in a frame or two of `threading`.
+        waits_here = awaits_others and (any(ours[:3]) or bool(top and top.f_code.co_name in _ENGINE_WAITS))
+        outermost = len(ours) - ours[::-1].index(True) if waits_here and any(ours[:3]) else 0
+        place = [(frame.f_code, line) for frame, line in frames[outermost:]]
         if place != self._place:
             self._place, self._since = place, time.monotonic()
-        return time.monotonic() - self._since > (
+        if time.monotonic() - self._since < (
             _WAITING_HERE_SECONDS if waits_here else _WAITING_ELSEWHERE_SECONDS
-        )
+        ):
+            return False
+        if not (waits_here or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                f"Another rank has waited {_WAITING_ELSEWHERE_SECONDS:g} s to read this rank's first weights, "
+                "and now gets them as they are. If this rank is still loading them, that rank reads old "
+                "values until training starts. To avoid that, call hvd.barrier() after the load."
+            )
+        return True
 
 
 _desk = _Desk()
@@ -80,9 +95,14 @@ def offer(name: str, lender: Lender) -> None:
     _desk.lenders[name] = lender
 
 
-def keep(lender: Lender | None) -> None:
+def keep(lender: Lender) -> None:
     """The script may drop a model that slower ranks have yet to read. This holds on to the latest."""
     _desk.kept = lender
+
+
+def release(lender: Lender) -> None:
+    if _desk.kept is lender:
+        _desk.kept = None
 
 
 def borrow(runtime: Runtime, rank: int, name: str, key: str, insist: bool = False) -> Any:

@@ -31,11 +31,12 @@ class Replica:
     ) -> None:
         self.exchange, self.table, self.optimizer, self.first_weights = exchange, table, update, first_weights
         self.agreement = Agreement(exchange, table, update)
-        self._groups = groups
+        self.groups = groups
         self._statistics = [each for each in table if first_weights and each.role is Role.STATISTIC]
         self._drift = DriftWatch(exchange)
         self._alone = exchange.communicator.size == 1
         self._beginnings = object()
+        self._unequal_passes: set[int] = set()  # of `step_apart`, in which the ranks keep their own settings
         self._draws_noise: bool | None = False  # None until the next update has shown it
 
     def __deepcopy__(self, memo: object) -> Replica:
@@ -60,7 +61,7 @@ class Replica:
     def sum_gradients(self) -> None:
         self.begin()
         trained = [each for each in self.table.in_layer_order if each.gradients()]
-        sum_in_buckets(self.exchange, trained, self._groups)
+        sum_in_buckets(self.exchange, trained, self.groups)
 
     def agree(self, batch_size: float = 1.0) -> float:
         """Returns the batch size to use. It waits for the other ranks' scripts, but for no computation.
@@ -97,7 +98,7 @@ class Replica:
         """A step for parameters that are not in the table, as the caller never shows the whole model.
 
         The ranks may bring them in different orders. They agree once in each pass over them, and if the
-        result can depend on the order or on chance, the leader's is copied.
+        result can depend on the order, on chance or on unequal settings, the leader's is copied.
         """
         self.begin()
         communicator, passes = self.exchange.communicator, self.exchange.about("the passes")
@@ -105,10 +106,12 @@ class Replica:
         pure = self.optimizer.nature is Nature.PURE
         if updates >= communicator.calls[passes] or not pure:
             communicator.calls[passes] = updates + 1
-            self.agree()
-        sum_gradients() if sum_gradients else sum_in_buckets(self.exchange, parameters, self._groups)
+            keys = [each.key for each in parameters]
+            if not self._alone and not self.agreement.agree_apart(keys):
+                self._unequal_passes.add(updates)
+        sum_gradients() if sum_gradients else sum_in_buckets(self.exchange, parameters, self.groups)
         apply() if apply else self.optimizer.apply(parameters)
-        if not pure:  # sparse sums block, so they are in one order already
+        if not pure or updates in self._unequal_passes:  # sparse sums block, so they are in one order already
             noisy = self.optimizer.nature is Nature.NOISY
             self._follow_leader(
                 [p for p in parameters if noisy or all(map(self.exchange.is_dense, p.values() or ()))]

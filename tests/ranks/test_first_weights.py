@@ -139,7 +139,8 @@ def test_the_model_is_sent_once_and_again_only_where_it_has_changed():
 
     assert sent() == sum(each.nbytes for each in values_of(reference))
     assert sent() == 0  # a new Trainer for a trained net
-    assert sent(lambda: RANK or net[0].bias.set_data(array(np.ones(6, "float32")))) == 6 * 4
+    assert sent(lambda: RANK or net[0].bias.set_data(array(np.ones(6, "float32")))) == 0  # that is borrowed
+    assert_replicas(values_of(net))
     net = net_and_reference()[0]
     assert sent(lambda: (values_of(net), WORLD.barrier())) == 0  # every rank has borrowed it
     assert_replicas(values_of(net))
@@ -184,3 +185,25 @@ def test_a_module_that_rank_0_alone_evaluates_and_loads(is_train, on_store, monk
         module.update()
         results.append([each.asnumpy() for _, each in sorted(module.get_params()[0].items())])
     assert_replicas(*results)
+
+
+def test_a_late_rank_borrows_what_rank_0_first_read():
+    net, reference = net_and_reference()
+    pair = trainers(net, reference)
+    time.sleep(0.3 * bool(RANK))
+    for param in [*net.collect_params().values(), *reference.collect_params().values()]:
+        param.set_data(param.data() * 0.5)
+    assert_replicas(values_of(net), values_of(reference))
+    train_and_compare(net, reference, *pair)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_rank_runs_a_training_pass_alone_with_a_new_trainer(rank):
+    net, reference = net_and_reference()
+    train_and_compare(net, reference, *trainers(net, reference), range(1))
+    pair = trainers(net, reference)
+    if rank == RANK:
+        backward(net, batch(0, RANK))
+        mx.nd.waitall()
+    hvd.barrier()
+    train_and_compare(net, reference, *pair)

@@ -425,9 +425,8 @@ def test_a_call_that_throws_leaves_nothing_pending_and_takes_no_number(call, mak
 
 
 def test_the_devices_of_one_rank_stay_equal_under_a_schedule_and_unequal_counts():
-    ours, alone = pair("store", contexts=[mx.cpu(0), mx.cpu(1)] if RANK else None)
+    ours, alone = pair("store", "nag", contexts=[mx.cpu(0), mx.cpu(1)] if RANK else None)
     for model in (ours, alone):
-        model.optimizer.aggregate_num = 0
         model.optimizer.lr_scheduler = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=0.05)
     for step, request in enumerate(["null", "write", "write"]):
         for model in (ours, alone):
@@ -450,3 +449,55 @@ def test_the_drift_check_can_be_turned_off():
         weights = model_of("DistributedTrainer", optimizer(), seed=RANK).train(range(4))
     hvd.init()
     assert not logged and len(set(WORLD.allgather(weights[0].tobytes()))) == SIZE
+
+
+@pytest.mark.parametrize("calls", ["update", "allreduce_grads step", "allreduce_grads update"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_wrapped_optimizer_sums_once_when_it_updates(calls, devices):
+    ours, alone = pair("wrapped", contexts=list(map(mx.cpu, range(devices))))
+    ours.backward(rows_of(0, RANK))
+    for call in calls.split():
+        getattr(ours.holder, call)(*[BATCH] * (call != "allreduce_grads"))
+        if call == "allreduce_grads":
+            assert len(set(WORLD.allgather(ours.params[0].list_grad()[0].asnumpy().tobytes()))) == SIZE
+    assert_replicas(ours.weights(), alone.train([0]))
+
+
+def test_a_module_that_borrows_an_optimizer_updates_its_own_weights():
+    results = []
+    for alone in (False, True):
+        owner, borrower = (model_of("Module", optimizer(), alone, seed=seed) for seed in (0, 1))
+        borrower.holder.borrow_optimizer(owner.holder)
+        results.append(borrower.train(range(2)) + owner.weights())
+    assert_replicas(*results)
+
+
+def test_a_rate_for_each_key_with_keys_in_other_orders():
+    store, rates = mx.kv.create("horovod"), {"a": 0.1, "b": 0.01}
+    store.init(list(rates), [mx.nd.ones(2), mx.nd.ones(2)])
+    store.set_optimizer(sgd := optimizer())
+    values = {key: mx.nd.zeros(2) for key in rates}
+    for key in list(rates)[:: -1 if RANK else 1]:
+        sgd.set_learning_rate(rates[key])
+        store.pushpull(key, mx.nd.ones(2), values[key])
+    assert_replicas(
+        [each.asnumpy() for each in values.values()], [1 - SIZE * rate for rate in rates.values()]
+    )
+
+
+def test_a_schedule_may_use_a_variable_that_is_assigned_later():
+    ours, alone = pair("store")
+    ours.optimizer.lr_scheduler = lambda updates: 0.05 if updates < 100 else later
+    assert_trains_alike(ours, alone)
+    later = 0.01
+
+
+def test_a_new_optimizer_forgets_that_states_were_loaded(tmp_path):
+    ours, alone = pair("pushes", settings={"momentum": 0.9})
+    source = model_of("pushes", optimizer(momentum=0.9))
+    source.train([0])
+    if RANK == 0:
+        source.save(str(tmp_path / "states"))
+        ours.load(str(tmp_path / "states"))
+    ours.holder.set_optimizer(optimizer(momentum=0.9, rescale_grad=1 / (BATCH * SIZE)))
+    assert_trains_alike(ours, alone)
