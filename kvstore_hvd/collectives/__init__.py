@@ -68,4 +68,5 @@ from kvstore_hvd.collectives.scattering import (
     reducescatter,
     reducescatter_async,
 )
+from kvstore_hvd.collectives.shards import DistributedSampler, even_batches
 from kvstore_hvd.errors import CollectiveError

@@ -1,4 +1,4 @@
-"""Arrays that no engine orders: NumPy's, CuPy's, and any with `__dlpack__`."""
+"""Arrays that no engine orders: NumPy's, CuPy's, any with `__dlpack__`, and Python's numbers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_hvd.collectives import dlpack
+from kvstore_hvd.collectives import dlpack, numbers
 from kvstore_hvd.control.operation import CPU, DType, TensorSpec
 
 _NUMPY_DTYPES: dict[Any, DType] = {
@@ -30,17 +30,21 @@ class Source:
     def __init__(self, array: Any, written: bool) -> None:
         self.original = array
         if isinstance(array, (np.ndarray, np.generic)):
-            self._read_numpy(written)
+            self._read_numpy(array, written)
+        elif numbers.is_number(array):
+            if written:
+                raise TypeError("A number cannot change in place. Use the form without the underscore.")
+            self._read_numpy(numbers.as_summand(array), written)
         elif hasattr(array, "__dlpack__"):
             self._read_dlpack()
         else:
             raise TypeError(
-                "Expected an MXNet, NumPy or CuPy array, or one with __dlpack__, not "
+                "Expected an MXNet, NumPy or CuPy array, one with __dlpack__, or a number, not "
                 f"{type(array).__name__}. For Python objects use broadcast_object or allgather_object."
             )
 
-    def _read_numpy(self, written: bool) -> None:
-        array = self._target = self._dense = self.original
+    def _read_numpy(self, array: Any, written: bool) -> None:
+        self._target = self._dense = array
         if written and not array.flags.writeable:
             raise ValueError(
                 "This array is read-only. Use the form without the trailing underscore, or pass a copy."
@@ -106,6 +110,8 @@ class Output:
         like, (dtype, shape) = self._like, self._spec
         if isinstance(like, (np.ndarray, np.generic)):
             return self._bytes.view(like.dtype.newbyteorder("=")).reshape(shape)
+        if numbers.is_number(like):
+            return numbers.as_result(self._bytes.view(dtype.name), like)
         # NumPy and CuPy cannot export bfloat16, so it crosses as integers.
         array = self._bytes.view("int16" if dtype is DType.bfloat16 else dtype.name).reshape(shape)
         if not isinstance(like, type(array)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_hvd.collectives import engine
+from kvstore_hvd.collectives import engine, numbers
 from kvstore_hvd.collectives.communicator import Result
 from kvstore_hvd.collectives.foreign import shape_of
 from kvstore_hvd.collectives.handle import Handle
@@ -24,6 +24,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """A new array with the values that `tensor` has on `root_rank`, a global rank."""
+    if numbers.is_number(tensor):
+        return broadcast_async(tensor, root_rank, name, priority, process_set).wait()
     operation = broadcasting(root_rank, process_set)
     return process_set.communicator.run(name, operation, priority, [tensor], Result.NEW)[0]
 
@@ -48,6 +50,9 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     operation = broadcasting(root_rank, process_set)
+    if numbers.is_number(tensor):
+        gathered = _gather_numbers(tensor, name, priority, process_set, operation.root)
+        return gathered.then(itemgetter(process_set.communicator.ranks.index(operation.root)))
     return process_set.communicator.start(name, operation, priority, [tensor], Result.NEW).then(itemgetter(0))
 
 
@@ -93,8 +98,18 @@ def allgather_async(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    if numbers.is_number(tensor):
+        return _gather_numbers(tensor, name, priority, process_set).then(np.array)
     handle = process_set.communicator.start_ragged(name, Operation(Kind.ALLGATHER), priority, [tensor])
     return handle.then(lambda result: result[0][0])
+
+
+def _gather_numbers(
+    number: Any, name: int | str | None, priority: int, process_set: ProcessSet, root: int = 0
+) -> Handle:
+    operation = Operation(Kind.ALLGATHER, root=root)
+    handle = process_set.communicator.start_ragged(name, operation, priority, [numbers.as_bytes(number)])
+    return handle.then(lambda result: numbers.from_bytes(result[0][0], result[1][0]))
 
 
 def grouped_allgather_async(
@@ -104,7 +119,8 @@ def grouped_allgather_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     operation = Operation(Kind.ALLGATHER, grouped=True)
-    return process_set.communicator.start_ragged(name, operation, priority, list(tensors)).then(itemgetter(0))
+    arrays = [np.array([each]) if numbers.is_number(each) else each for each in tensors]
+    return process_set.communicator.start_ragged(name, operation, priority, arrays).then(itemgetter(0))
 
 
 def alltoall(
