@@ -1,5 +1,6 @@
 #include "engine_op.h"
 
+#include <cstdlib>
 #include <cstring>
 
 namespace hvd {
@@ -12,7 +13,7 @@ constexpr int kGpuContext = 2, kDenseStorage = 0;
 // With kAsync the op runs on the pushing thread if its arrays are ready. Otherwise it runs on its
 // context's worker, and a pinned-CPU id that nobody uses has one that never queues behind compute.
 constexpr Context kOwnWorker{3, 63};
-constexpr int kAsyncProperty = 4;
+constexpr int kNormalProperty = 0, kAsyncProperty = 4;
 
 // An NDArray returned by value. The destructor makes the compiler return it through a hidden
 // pointer, as MXNet does; MXNDArrayFree runs the real one.
@@ -51,6 +52,14 @@ thread_local EngineUse* t_pushing;
 
 void check(int status) {
   if (status != 0) throw std::runtime_error(g_mx.last_error());
+}
+
+// MXNet 2's engines that end in "Async" finish a GPU op before its kernels do. Only their workers wait
+// for the kernels, so there the op must never run on the pushing thread.
+const int& op_property() {
+  static const char* const engine = std::getenv("MXNET_ENGINE_TYPE");
+  static const int property = engine && std::strstr(engine, "Async") ? kNormalProperty : kAsyncProperty;
+  return property;
 }
 
 // An NDArray starts with the pointer to its chunk, which owns the memory and the engine variable.
@@ -187,7 +196,7 @@ void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   t_pushing = use.get();
   void* run = g_mx.version >= 20000 ? reinterpret_cast<void*>(run_v2) : reinterpret_cast<void*>(run_v1);
   const int status = g_mx.push(run, use.get(), engine_is_done, &kOwnWorker, reads.data(), int(reads.size()),
-                               writes.data(), int(writes.size()), &kAsyncProperty, use->priority_, "kvstore_hvd", false);
+                               writes.data(), int(writes.size()), &op_property(), use->priority_, "kvstore_hvd", false);
   t_pushing = nullptr;
   if (status != 0 && !use->on_complete_.function) {
     use->held_for_engine_.reset();

@@ -9,6 +9,7 @@ from kvstore_hvd.control.operation import CPU, DType, TensorSpec
 
 _HOST_DEVICE_TYPES = (1, 3)  # plain and pinned
 _CUDA_DEVICE_TYPES = (2, 13)  # plain and managed
+_READ_ONLY, _COPIED = 1, 2  # flags
 
 # By DLPack's type code and bits.
 _DTYPES = {
@@ -41,6 +42,18 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -50,6 +63,7 @@ class Export(NamedTuple):
     address: int
     spec: TensorSpec
     dense: bool  # in row-major order, without gaps
+    writable: bool  # writing here changes the array
     keep: object  # the memory lives as long as this does
 
 
@@ -69,8 +83,18 @@ def device_of(array: Any) -> int:
 def export(array: Any, stream: int | None) -> Export:
     """For a GPU array, the producer makes `stream` wait for its own current stream."""
     # The capsule is never marked as used, so its destructor releases the array.
-    capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    options = {} if stream is None else {"stream": stream}
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = array.__dlpack__(**options)
+    name = _capsule_name(capsule)
+    address, flags = _capsule_pointer(capsule, name), 0
+    if name == b"dltensor_versioned":
+        versioned = _Versioned.from_address(address)
+        tensor, flags = versioned.tensor, versioned.flags
+    else:
+        tensor = _DLTensor.from_address(address)
     dtype = _DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise unsupported(getattr(array, "dtype", "this type"))
@@ -80,4 +104,5 @@ def export(array: Any, stream: int | None) -> Export:
         for axis in reversed(range(tensor.ndim)):
             dense = dense and (shape[axis] == 1 or tensor.strides[axis] == expected)
             expected *= shape[axis]
-    return Export((tensor.data or 0) + tensor.byte_offset, TensorSpec(dtype, shape), dense, capsule)
+    writable = not flags & (_READ_ONLY | _COPIED)
+    return Export((tensor.data or 0) + tensor.byte_offset, TensorSpec(dtype, shape), dense, writable, capsule)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from kvstore_hvd.control.operation import CPU, DType, TensorSpec
 _NUMPY_DTYPES: dict[Any, DType] = {
     np.dtype(dtype.name): dtype for dtype in DType if dtype is not DType.bfloat16
 }
+_READ_ONLY = "This array is read-only. Use the form without the trailing underscore, or pass a copy."
 
 
 def gpu_support() -> Any:
@@ -36,7 +38,9 @@ class Source:
                 raise TypeError("A number cannot change in place. Use the form without the underscore.")
             self._read_numpy(numbers.as_summand(array), written)
         elif hasattr(array, "__dlpack__"):
-            self._read_dlpack()
+            self._read_dlpack(array)
+            if written and not self._writable:
+                raise ValueError(_READ_ONLY)
         else:
             raise TypeError(
                 "Expected an MXNet, NumPy or CuPy array, one with __dlpack__, or a number, not "
@@ -46,9 +50,7 @@ class Source:
     def _read_numpy(self, array: Any, written: bool) -> None:
         self._target = self._dense = array
         if written and not array.flags.writeable:
-            raise ValueError(
-                "This array is read-only. Use the form without the trailing underscore, or pass a copy."
-            )
+            raise ValueError(_READ_ONLY)
         if not (
             isinstance(array, np.ndarray)
             and array.flags.c_contiguous
@@ -65,8 +67,7 @@ class Source:
         self.spec = TensorSpec(dtype, array.shape)
         self.device = CPU
 
-    def _read_dlpack(self) -> None:
-        array = self.original
+    def _read_dlpack(self, array: Any) -> None:
         array = self._target = self._dense = array.detach() if hasattr(array, "detach") else array
         if hasattr(array, "resolve_neg"):  # PyTorch may only mark a view as negated, which DLPack cannot say
             array = self._dense = array.resolve_conj().resolve_neg()
@@ -74,18 +75,21 @@ class Source:
         if self.device != CPU:
             self.stream = gpu_support().CallerStream(self.device)
         pointer = self.stream and self.stream.pointer
-        exported = dlpack.export(array, pointer)
-        if not exported.dense:
-            copy = getattr(array, "contiguous", None) or getattr(array, "copy", None)
-            if copy is None or not (exported := dlpack.export(dense := copy(), pointer)).dense:
-                raise ValueError("This array has gaps or is transposed. Pass a row-major copy.")
-            self._dense = dense
-        self.address, self.spec, _, self._keep = exported
+        with self.stream.on_device() if self.stream else nullcontext():
+            exported = dlpack.export(array, pointer)
+            self._writable = exported.writable
+            if not exported.dense:
+                copy = getattr(array, "contiguous", None) or getattr(array, "copy", None)
+                if copy is None or not (exported := dlpack.export(dense := copy(), pointer)).dense:
+                    raise ValueError("This array has gaps or is transposed. Pass a row-major copy.")
+                self._dense = dense
+        self.address, self.spec, self._keep = exported.address, exported.spec, exported.keep
 
     def written_back(self) -> Any:
         """The caller's array, after an operation in place."""
         if self._dense is not self._target:
-            self._target[...] = self._dense
+            with self.stream.on_device() if self.stream else nullcontext():
+                self._target[...] = self._dense
         return self.original
 
 

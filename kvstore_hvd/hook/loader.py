@@ -16,11 +16,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_SYSTEM_LIBRARIES = {
-    "libquadmath": "`apt install libquadmath0` or `dnf install libquadmath`",
-    "libgomp": "`apt install libgomp1` or `dnf install libgomp`",
-}
-
 
 class _Progress(_local):
     """How far this thread is with importing MXNet and our front end."""
@@ -68,17 +63,9 @@ class _WatchingLoader:
                 _register()
 
     def _run_mxnet_module(self, module: ModuleType) -> None:
-        from kvstore_hvd.hook import releases, repairs
+        from kvstore_hvd.hook import libraries, releases, repairs
 
-        try:
-            repairs.run_repaired(module, self._loader)
-        except OSError as error:
-            library = str(error).partition(".so")[0]
-            if library not in _SYSTEM_LIBRARIES:
-                raise
-            raise OSError(
-                f"MXNet needs the system library {library}: run {_SYSTEM_LIBRARIES[library]}. ({error})"
-            ) from error
+        libraries.run_with_libraries(lambda: repairs.run_repaired(module, self._loader))
         # libinfo runs first, before an old MXNet can fail in a way that says less.
         if module.__name__ == "mxnet.libinfo":
             releases.refuse_old_mxnet(module)

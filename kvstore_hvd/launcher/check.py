@@ -24,11 +24,11 @@ from cupy.cuda import runtime
 print(f"{cupy.__version__}, CUDA {runtime.runtimeGetVersion() // 1000}, GPUs: {runtime.getDeviceCount()}")
 """
 _NCCL = """
-from cupy.cuda import nccl
-if not nccl.available:
-    raise SystemExit("CuPy cannot load libnccl")
-code = nccl.get_version()
-major, rest = divmod(code, 10000 if code >= 20900 else 1000)
+from kvstore_hvd.backends.nccl.loading import load_nccl
+try:
+    major, rest = divmod(load_nccl().version(), 10000)
+except Exception as error:
+    raise SystemExit(f"none of version 2.10 or later was found ({str(error).splitlines()[-1].strip()})")
 print(major, *divmod(rest, 100), sep=".")
 """
 _SUM = """
@@ -53,7 +53,7 @@ _OPTIONAL = (
     (
         "NCCL",
         _NCCL,
-        "Only GPUs need it: with CuPy, run `pip install nvidia-nccl-cu12` (or cu11, cu13: your CUDA).",
+        "Only GPUs need it: run `pip install nvidia-nccl-cu12` (or cu11, cu13: your CUDA).",
     ),
 )
 

@@ -1,9 +1,14 @@
-"""Operations on MXNet's arrays, in both of its modes. This module is an `Arrays` for `training`."""
+"""Operations on MXNet's arrays, in both of its modes. This module is an `Arrays` for `training`.
+
+It avoids the operators that take temp space, such as `add_n` and all with a scalar. One of those that
+waits for an exchange holds up every later one, and the other ranks may need a later one first.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import mxnet as mx
@@ -81,12 +86,15 @@ def zero(array: Any) -> None:
 def add(arrays: Sequence[Any], dtype: str | None = None) -> Any:
     with unrecorded():
         moved = [classic(each).as_in_context(arrays[0].context) for each in arrays]
-        return mx.nd.add_n(*(each.astype(dtype) if dtype else each for each in moved))
+        if moved[0].stype != "default":
+            return mx.nd.add_n(*moved)  # the only one that keeps them sparse
+        return reduce(mx.nd.broadcast_add, (each.astype(dtype) if dtype else each for each in moved))
 
 
 def divide(array: Any, divisor: int) -> Any:
     with unrecorded():
-        return classic(array) / divisor
+        spread = mx.nd.full((1,) * array.ndim, divisor, array.context, array.dtype)
+        return mx.nd.broadcast_div(classic(array), spread)
 
 
 def to_numpy(array: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
@@ -197,6 +198,19 @@ def address_of(idle_array: Any) -> int:
     pointer = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(idle_array.handle, ctypes.byref(pointer)))
     return pointer.value or 0
+
+
+def state_on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled array's bytes start with a mark, its storage type, its shapes and its context."""
+    data = bytearray(state["handle"] or b"")
+    if not data:
+        return state
+    at, is_sparse = 8, any(data[4:8])
+    for _ in range(1 + is_sparse):
+        at += 4 + 8 * max(struct.unpack_from("i", data, at)[0], 0)
+    if at < len(data):
+        struct.pack_into("ii", data, at, mx.cpu().device_typeid, 0)
+    return {"handle": data}
 
 
 def untraced() -> AbstractContextManager[Any]:

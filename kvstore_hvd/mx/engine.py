@@ -8,6 +8,7 @@ from typing import Any
 import mxnet as mx
 
 from kvstore_hvd import _native
+from kvstore_hvd.backends.nccl.cuda import cache_releasers
 from kvstore_hvd.collectives import engine
 from kvstore_hvd.collectives.foreign import gpu_support
 from kvstore_hvd.control.operation import CPU
@@ -51,6 +52,7 @@ def bind() -> None:
         compat.native_version(), NDArray, compat.native_functions(), _test_unless_known, _prepare_gpu
     )
     engine.current = _MxnetEngine()
+    cache_releasers.append(lambda device: mx.gpu(device).empty_cache())
     exit_order.stay_first()  # the job may have started before MXNet was imported
     operator_errors.register(mx.nd.waitall)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import mxnet as mx
 
 from kvstore_hvd.collectives.checksums import checksum
-from kvstore_hvd.mx import compat
+from kvstore_hvd.mx import compat, host_pickle
 from kvstore_hvd.mx.arrays import NDArray, unrecorded
 from kvstore_hvd.training.atomic_file import replacing
 from kvstore_hvd.training.parameters import Table, by_key
@@ -104,6 +104,7 @@ class OptimizerStates:
         if self._trainer:
             vars(optimizer)[_NAMES] = {each.slots[0]: each.name for each in self._table}
         try:
+            states = _on_host(states)  # or plain MXNet would load them onto this rank's GPU
             data = pickle.dumps((states, optimizer) if with_optimizer else states)
         finally:
             vars(optimizer).pop(_NAMES, None)
@@ -111,7 +112,7 @@ class OptimizerStates:
             Path(draft).write_bytes(data)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        states = pickle.loads(Path(path).read_bytes())
+        states = host_pickle.loads(Path(path).read_bytes())
         if not isinstance(states, tuple):
             names = {slot: slot for slot in states if isinstance(slot, str)}  # a Module's, on a store
             return self._set_states(by_key(states, self._table.keys_for(names)))

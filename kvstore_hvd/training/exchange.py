@@ -117,7 +117,8 @@ class Exchange:
 
         op = self._summing._replace(label=label, reduction=Reduction.AVERAGE if average else Reduction.SUM)
         encoded = self.codec.applies_to(values[0])
-        if len(values) > 1 and (encoded or all(arrays.describe(value)[1] == CPU for value in values)):
+        gpus = {arrays.describe(value)[1] for value in values} - {CPU}
+        if len(values) > 1 and (encoded or len(gpus) < len(values)):  # NCCL takes one array from a GPU
             if average and not arrays.is_float(values[0]):
                 # The sum may overflow, and only the end result may be truncated.
                 total = [arrays.add(values, "int64")]
@@ -151,8 +152,8 @@ class Exchange:
         with self.waiting():
             ids, rows = sum_rows(self.communicator, key, gathering, priority, own)
         rows = rows if self._prescale == 1 else rows * self._prescale
-        total = self.arrays.from_rows(ids, rows, values[0])
-        return self.arrays.divide(total, len(values) * self.communicator.size) if average else total
+        rows = rows / (len(values) * self.communicator.size) if average else rows
+        return self.arrays.from_rows(ids, rows, values[0])
 
     def sum_group(self, key: Name, group: list[Any], priority: int, label: str) -> None:
         operation = self._summing._replace(grouped=True, label=label)

@@ -4,7 +4,7 @@ from support.suites import Suite
 from support.versions import MXNET2, NUMPY2, using
 
 GLUON = ["test_trainer.py", "test_trainer_skips.py", "test_store_optimizer.py"]
-STORE = ["test_store_calls.py", "test_store_engine.py", "test_store_sparse.py"]
+STORE = ["test_store_calls.py", "test_store_devices.py", "test_store_engine.py", "test_store_sparse.py"]
 EVERYTHING = [*STORE, *GLUON, "test_trainer_sparse.py", "test_module.py"]
 
 test_plain_python = Suite(["test_store_calls.py", "test_module.py"], 1, mpi=None, without="disagree")

@@ -1,6 +1,7 @@
 """Arrays that are not plain row-major NumPy ones: views, and those known only through DLPack."""
 
 import ctypes
+import struct
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ _TYPE_CODE_OFFSET, _BFLOAT = 20, 4  # in a DLTensor
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_char_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 
 
 class Foreign:
@@ -119,6 +121,27 @@ def test_bfloat16(reduction):
 
 def test_a_view_that_is_only_marked_as_negated():
     assert_same(hvd.allreduce(Negated(values(RANK)), op=hvd.Sum), -combined(everyones()))
+
+
+class Versioned(Foreign):
+    def __dlpack__(self, max_version=None):
+        if np.__version__ >= "2.1":
+            return self.array.__dlpack__(max_version=max_version)
+        # DLPack 1.0's head, before the tensor of an older capsule.
+        self._older = self.array.base.__dlpack__()
+        tensor = ctypes.string_at(_pointer_of(self._older, b"dltensor"), 48)
+        self._bytes = struct.pack("IIPPQ", *max_version, 0, 0, not self.array.flags.writeable) + tensor
+        return _new_capsule(self._bytes, b"dltensor_versioned", None)
+
+
+def test_a_read_only_export_is_an_input_and_never_an_output():
+    own = values(RANK).copy().view()
+    assert hvd.allreduce_(Versioned(own), op=hvd.Max).array is own
+    own[...] = values(RANK)
+    own.flags.writeable = False
+    assert_same(hvd.allreduce(Versioned(own), op=hvd.Sum), combined(everyones()))
+    with pytest.raises(ValueError, match="read-only"):
+        hvd.allreduce_(Versioned(own))
 
 
 def test_what_dlpack_alone_cannot_do():

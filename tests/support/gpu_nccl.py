@@ -1,4 +1,5 @@
-"""A recording `Nccl` for ranks that are threads. It computes real results, and refuses calls that differ."""
+"""A recording `Nccl` for ranks that are threads. It computes real results, and refuses calls that
+differ between ranks, or that share a GPU with no order between them."""
 
 import collections
 import contextlib
@@ -54,6 +55,7 @@ class RecordingNccl:
     def __init__(self, board, cuda):
         self.log, self.seats, self.errors = cuda.log, {}, {}
         self._board, self._cuda, self._deferred = board, cuda, None
+        self._launches = collections.Counter()  # by device
 
     def unique_id(self):
         return next(self._serials).to_bytes(128, "little")
@@ -121,12 +123,12 @@ class RecordingNccl:
         )
 
     def send(self, send, receive, comm, stream, nbytes, peer):
-        seat = self.seats[comm]
+        seat = self._launch(comm, stream)
         self.log.append(("send", comm, stream, nbytes))
         self._board.offer((seat.unique_id, seat.rank, peer), 0, 2, ctypes.string_at(send, nbytes))
 
     def receive(self, send, receive, comm, stream, nbytes, peer):
-        seat = self.seats[comm]
+        seat = self._launch(comm, stream)
         collect = self._board.offer((seat.unique_id, peer, seat.rank), 1, 2, None)
 
         def finish():
@@ -136,8 +138,15 @@ class RecordingNccl:
 
         self._deferred.append(finish)
 
+    def _launch(self, comm, stream):
+        seat, follows = self.seats[comm], self._cuda.follows[stream]
+        assert follows[seat.device] == self._launches[seat.device], f"unordered launches on GPU {seat.device}"
+        self._launches[seat.device] += 1
+        follows[seat.device] += 1
+        return seat
+
     def _collective(self, call, comm, stream, data, receive, result_of):
-        seat = self.seats[comm]
+        seat = self._launch(comm, stream)
         self.log.append((call[0], comm, stream, *call[1:]))
         collect = self._board.offer(seat.unique_id, seat.rank, seat.size, (call, data))
 

@@ -1,7 +1,9 @@
 """A `Cuda` on host memory. It runs the real kernel's source, built by the C++ compiler."""
 
+import collections
 import ctypes
 import functools
+import itertools
 import os
 import subprocess
 import tempfile
@@ -40,6 +42,7 @@ static unsigned short round_to_half(float value) { return hvd::Half(value).bits;
 """
 _NAMES = [Cast(*pair, scale).kernel_name for pair in PAIRS for scale in (1, 2)]
 _build_lock = threading.Lock()
+_handles = itertools.count(1000)
 NOT_READY = 600
 
 
@@ -64,12 +67,12 @@ class Memory:
 
 class Stream:
     def __init__(self, device):
-        self.device, self.ptr = device, id(self)
+        self.device, self.ptr = device, next(_handles)
 
 
 class Event:
     def __init__(self, cuda):
-        self._cuda, self.ptr = cuda, id(self)
+        self._cuda, self.ptr = cuda, next(_handles)
 
     def synchronize(self):
         self._cuda.waiters.add(threading.current_thread())
@@ -82,6 +85,8 @@ class HostCuda:
     def __init__(self, log=None):
         self.log = [] if log is None else log
         self.waiters = set()
+        # For each stream and event, by device: the number of the last NCCL launch that it is known to follow.
+        self.follows = collections.defaultdict(collections.Counter)
         self.running = threading.Event()
         self.running.set()
         self._thread = threading.local()
@@ -96,18 +101,24 @@ class HostCuda:
     def use(self, device):
         self._thread.device = device
 
+    def bus_id(self, device):
+        return f"0000:{device:02x}:00.0"
+
     def stream(self):
         return Stream(self.device)
 
     def record(self, stream, timed=False, spin=False):
         assert stream.device == self.device
-        return Event(self)
+        event = Event(self)
+        self.follows[event.ptr] = self.follows[stream.ptr].copy()
+        return event
 
     def seconds_between(self, first, second):
         return 0.25
 
     def wait_event(self, stream, event):
         self.log.append(("wait_event", stream.ptr, event))
+        self.follows[stream.ptr] |= self.follows[event]
 
     def allocate(self, nbytes):
         self.log.append(("allocate", nbytes))

@@ -117,12 +117,19 @@ def test_a_failed_registration_fails_every_import_of_mxnet(site):
 
 
 @pytest.mark.parametrize(
-    ("library", "package"), [("libquadmath.so.0", "libquadmath0"), ("libgomp.so.1", "libgomp1")]
+    ("library", "remedy"),
+    [
+        ("libquadmath.so.0", "`apt install libquadmath0`"),
+        ("libgomp.so.1", "`apt install libgomp1`"),
+        ("libcudart.so.11.0", "CUDA toolkit"),
+        ("libcudnn.so.8", "cuDNN"),
+        ("libarmpl_lp64_mp.so", "Arm Performance Libraries"),
+    ],
 )
-def test_a_missing_system_library_is_named_with_its_package(site, library, package):
+def test_a_missing_system_library_is_named_with_its_remedy(site, library, remedy):
     site.write("mxnet/__init__.py", "from . import base")
     site.write("mxnet/base.py", f"raise OSError('{library}: cannot open shared object file')")
-    with pytest.raises(AssertionError, match=f"OSError: MXNet needs .* `apt install {package}`"):
+    with pytest.raises(AssertionError, match=f"OSError: MXNet needs .* {remedy}"):
         site.run("import mxnet")
 
 

@@ -73,6 +73,41 @@ def test_rings_are_made_together_and_each_has_its_own_communicator_and_stream(so
     assert len({call[2] for call in solo.calls("allreduce")}) == 2
 
 
+def test_communicators_that_share_a_gpu_take_turns_and_pack_meanwhile(solo):
+    solo.join_set(1, [0])
+    ways = [{"ring": 1}, {"process_set": 1}, {"devices": ((1,),)}, {}]
+    for options in ways:
+        assert start_sum(solo, ones(), **options).result() == ""
+    for options, waits in zip(ways, (1, 1, 0, 1)):
+        solo.log.clear()
+        assert start_sum(solo, ones(), **options).result() == ""
+        calls = [call[0] for call in solo.calls("kernel", "wait_event", "allreduce")]
+        assert calls == ["kernel", *["wait_event"] * waits, "allreduce", "kernel"]
+
+
+def test_the_recording_nccl_rejects_an_unordered_pair(solo, monkeypatch):
+    monkeypatch.setattr(solo.cuda, "wait_event", lambda *_: None)
+    start_sum(solo, ones()).result()
+    with pytest.raises(AssertionError, match="unordered launches on GPU 0"):
+        start_sum(solo, ones(), ring=1)
+
+
+def test_ranks_on_one_gpu_are_told_to_take_their_own(monkeypatch):
+    def refuse(*_):
+        raise CollectiveError("ncclGroupEnd failed: invalid usage")
+
+    def run(rank):
+        rank.nccl.create = refuse
+        transfer = start_sum(rank, ones(), ((0,), (0,), (1,), (1,)))
+        fault = rank.backend.fault()
+        assert transfer.result() == fault
+        return fault
+
+    with Cluster(monkeypatch, [0, 1, 2, 2]) as cluster:
+        for fault in cluster.each(run):
+            assert "Ranks [2, 3] use the same GPU" in fault and "mx.gpu(hvd.local_rank())" in fault
+
+
 def test_the_steady_state_is_two_launches_and_one_nccl_call(solo):
     arrays = ones(200)
     batch, rows = make_batch(SUM, arrays, 1), list(zip(arrays, arrays))
@@ -171,15 +206,16 @@ def test_an_asynchronous_error_aborts_all_and_fails_what_is_pending(solo):
     assert solo.calls("allreduce", "destroy") == launched
 
 
-def test_a_set_up_that_never_ends_is_a_fault(solo, monkeypatch):
+@pytest.mark.parametrize("call", ["create", "allreduce"])  # peers connect in the first collective
+def test_a_set_up_that_never_ends_is_a_fault(solo, monkeypatch, call):
     entered, leave, transfers = threading.Event(), threading.Event(), []
 
-    def create(seats, use_device):
+    def hang(*_):
         entered.set()
         leave.wait(20)
         return [1, 2]
 
-    monkeypatch.setattr(solo.nccl, "create", create)
+    monkeypatch.setattr(solo.nccl, call, hang)
     thread = threading.Thread(target=lambda: transfers.append(start_sum(solo, ones())))
     thread.start()
     assert entered.wait(20)

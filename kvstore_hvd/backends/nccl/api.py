@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int, c_size_t, c_void_p
 from typing import Any, NamedTuple
@@ -27,7 +29,8 @@ _TYPES = {
 }
 _COMBINERS = {Reduction.SUM: 0, Reduction.PRODUCT: 1, Reduction.MAX: 2, Reduction.MIN: 3}
 _BYTE = _TYPES[DType.uint8]
-_IN_PROGRESS = 7
+_IN_PROGRESS = 7  # with NCCL_COMM_BLOCKING=0, a call may go on after it has returned
+_POLL_SECONDS = 1e-4
 
 
 class _UniqueId(ctypes.Structure):
@@ -69,6 +72,9 @@ class Nccl:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
+        self._comms: set[int] = set()
+        self._lock = threading.Lock()  # a communicator must not be freed while it is polled
+        self._in_progress = False
         for name, arguments in _ARGUMENTS.items():
             function = getattr(library, name)
             function.argtypes, function.errcheck = arguments, self._check
@@ -87,31 +93,35 @@ class Nccl:
     def create(self, seats: Sequence[Seat], use_device: Callable[[int], None]) -> list[int]:
         """A communicator for each seat, all made in one group call. It waits for the other ranks."""
         handles = [c_void_p() for _ in seats]
-        with self.group():
+        with self._deferring():
             for handle, seat in zip(handles, seats):
                 use_device(seat.device)
                 unique_id = _UniqueId.from_buffer_copy(seat.unique_id)
                 self._library.ncclCommInitRank(ctypes.byref(handle), seat.size, unique_id, seat.rank)
-        return [handle.value or 0 for handle in handles]
+        comms = [handle.value or 0 for handle in handles]
+        with self._lock:
+            self._comms.update(comms)
+        self._await_progress()
+        return comms
 
     def destroy(self, comm: int) -> None:
+        self._forget(comm)
         self._library.ncclCommDestroy(comm)
 
     def abort(self, comm: int) -> None:
+        self._forget(comm)
         self._library.ncclCommAbort(comm)
 
     def async_error(self, comm: int) -> str:
-        code = c_int()
-        self._library.ncclCommGetAsyncError(comm, ctypes.byref(code))
-        return "" if code.value in (0, _IN_PROGRESS) else self._describe(code.value)
+        code = self._state(comm)
+        return "" if code in (0, _IN_PROGRESS) else self._describe(code)
 
     @contextlib.contextmanager
     def group(self) -> Iterator[None]:
-        self._library.ncclGroupStart()
-        try:
+        """Around all collectives, sends and receives. At its end they are on their streams."""
+        with self._deferring():
             yield
-        finally:
-            self._library.ncclGroupEnd()
+        self._await_progress()
 
     def allreduce(
         self, send: int, receive: int, comm: int, stream: int, count: int, dtype: DType, combiner: Reduction
@@ -152,8 +162,36 @@ class Nccl:
     def receive(self, send: int, receive: int, comm: int, stream: int, nbytes: int, peer: int) -> None:
         self._library.ncclRecv(receive, nbytes, _BYTE, peer, comm, stream)
 
+    @contextlib.contextmanager
+    def _deferring(self) -> Iterator[None]:
+        self._library.ncclGroupStart()
+        try:
+            yield
+        finally:
+            self._library.ncclGroupEnd()
+
+    def _await_progress(self) -> None:
+        while self._in_progress:
+            with self._lock:
+                states = set(map(self._state, self._comms))
+            self._in_progress = _IN_PROGRESS in states
+            if errors := states - {0, _IN_PROGRESS}:
+                raise CollectiveError(f"A call of NCCL failed: {self._describe(min(errors))}")
+            time.sleep(_POLL_SECONDS * self._in_progress)
+
+    def _state(self, comm: int) -> int:
+        code = c_int()
+        self._library.ncclCommGetAsyncError(comm, ctypes.byref(code))
+        return code.value
+
+    def _forget(self, comm: int) -> None:
+        with self._lock:
+            self._comms.discard(comm)
+
     def _check(self, code: Any, function: Any, arguments: Any) -> Any:
-        if code:
+        if code == _IN_PROGRESS:
+            self._in_progress = True
+        elif code:
             raise CollectiveError(f"{function.__name__} failed: {self._describe(code)}")
         return code
 

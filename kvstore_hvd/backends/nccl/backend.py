@@ -14,12 +14,14 @@ from kvstore_hvd.backends.nccl import exchanges, loading, reductions
 from kvstore_hvd.backends.nccl.api import Nccl
 from kvstore_hvd.backends.nccl.contexts import ContextMaps, Ring
 from kvstore_hvd.backends.nccl.cuda import Cuda
-from kvstore_hvd.backends.nccl.launch import Flight
+from kvstore_hvd.backends.nccl.launch import Flight, Shared
 from kvstore_hvd.backends.nccl.plan import HostStage, Plan
+from kvstore_hvd.backends.nccl.set_up import SetUpLimit
 from kvstore_hvd.backends.nccl.staging import HostLink
 from kvstore_hvd.backends.nccl.worker import Worker
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.operation import Kind
+from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.settings import Settings
 
 _PLANNERS = {
@@ -30,7 +32,6 @@ _PLANNERS = {
     Kind.ALLGATHER: exchanges.plan_allgather,
     Kind.ALLTOALL: exchanges.plan_alltoall,
 }
-_SET_UP_SECONDS = 600.0
 _ABORT_SECONDS = 2.0  # an abort can hang too, and the job must end all the same
 
 
@@ -45,14 +46,14 @@ class NcclBackend(Backend):
         load: Callable[[], tuple[Cuda, Nccl]] = _load,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._settings, self._load, self._clock = settings, load, clock
+        self._settings, self._load = settings, load
         self._maps: ContextMaps | None = None
         self._host_links: dict[int, HostLink] = {}
         # A host stage waits for the stream in mid-launch. From the first one on, all launches move to
         # this thread, which keeps them in the agreed order.
         self._launcher: Worker | None = None
         self._flights: set[Flight] = set()
-        self._set_up: tuple[float, Group] | None = None  # when the one under way began
+        self._limit = SetUpLimit(settings.stall_shutdown_seconds, clock)
         self._failure = ""
         self._fault_lock = threading.Lock()
 
@@ -62,19 +63,23 @@ class NcclBackend(Backend):
     def run(self, work: Work) -> None:
         if self._maps is None:
             self._cuda, self._nccl = self._load()
+            self._shared = Shared(self._cuda, self._nccl, self._limit, {})
             self._maps = ContextMaps(self._cuda, self._nccl, self._settings, self._note_error)
         batch, group = work.batch, work.group
         plan = batch.prepared = batch.prepared or self._plan(batch, group)
         rings = self._maps.rings(group, batch.devices)
         ring = rings[work.ring]
-        flight = Flight(self._cuda, self._nccl, work, plan, ring.contexts)
+        flight = Flight(self._shared, work, plan, ring.contexts)
         self._flights.add(flight)
-        if not self._failure:
-            self._connect(self._maps, group, rings, plan)
-        if self._launcher:
-            self._launcher.submit(partial(self._launch, flight, ring))
-        else:
-            self._launch(flight, ring)
+        try:
+            if not self._failure:
+                self._connect(self._maps, group, rings, plan)
+            if self._launcher:
+                self._launcher.submit(partial(self._launch, flight, ring))
+            else:
+                self._launch(flight, ring)
+        except CollectiveError as error:
+            self._note_error(error)  # the watchdog ends the job with it
 
     def release(self, group: Group) -> None:
         # After a failure the streams may never drain, and the job is ending anyway.
@@ -97,7 +102,7 @@ class NcclBackend(Backend):
         if maps is None:
             return ""
         with self._fault_lock:
-            failure = self._failure or maps.poll() or self._overdue_set_up()
+            failure = self._failure or maps.poll() or self._limit.overdue()
             if failure:
                 # Aborting lets the events happen, and the watchers must not take that for success.
                 self._failure = failure
@@ -130,11 +135,8 @@ class NcclBackend(Backend):
         if self._launcher:
             self._launcher.drain()
         maps.settle()
-        self._set_up = self._clock(), group
-        try:
+        with self._limit.around(group):
             yield
-        finally:
-            self._set_up = None
 
     def _launch(self, flight: Flight, ring: Ring) -> None:
         if self._failure:
@@ -158,12 +160,3 @@ class NcclBackend(Backend):
 
     def _note_error(self, error: Exception) -> None:
         self._failure = self._failure or f"An exchange of GPU arrays failed: {error}"
-
-    def _overdue_set_up(self) -> str:
-        set_up, limit = self._set_up, self._settings.stall_shutdown_seconds or _SET_UP_SECONDS
-        if set_up is None or self._clock() - set_up[0] <= limit:
-            return ""
-        return (
-            f"NCCL's set-up among ranks {list(set_up[1].ranks)} has not ended after {limit:g} s. Set "
-            "NCCL_DEBUG=INFO to see where it waits, and NCCL_SOCKET_IFNAME to a network that all hosts share."
-        )

@@ -13,7 +13,9 @@ from kvstore_hvd.backends.nccl.cuda import Cuda
 from kvstore_hvd.backends.nccl.layout import round_up
 from kvstore_hvd.backends.nccl.packer import Packer
 from kvstore_hvd.backends.nccl.plan import Link
+from kvstore_hvd.backends.nccl.set_up import places_of, shared_gpu
 from kvstore_hvd.backends.nccl.worker import Worker
+from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.settings import Settings
 
 Devices = tuple[tuple[int, ...], ...]  # by member
@@ -84,7 +86,8 @@ class ContextMaps:
             for link, slot, _, name in places
             if link.rank(group.position, slot, copies) == 0
         }
-        ids = mpi.allgather_objects(group.comm, led)
+        own = places_of(self._cuda, [context.device for context in rings[0].contexts])
+        ids, gpus = zip(*mpi.allgather_objects(group.comm, (led, own)))
         seats = [
             Seat(
                 context.device,
@@ -94,7 +97,10 @@ class ContextMaps:
             )
             for link, slot, context, name in places
         ]
-        comms = self._nccl.create(seats, self._cuda.use)
+        try:
+            comms = self._nccl.create(seats, self._cuda.use)
+        except CollectiveError as error:
+            raise CollectiveError(shared_gpu(group, gpus) or str(error)) from error
         with self._lock:
             for (link, _, context, _), comm in zip(places, comms):
                 context.comms[link.name] = comm

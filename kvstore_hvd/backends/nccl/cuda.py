@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kvstore_hvd.errors import CollectiveError
+
 _SOURCES = ("half.cu", "numbers.cu", "pack.cu")
 _HIGHEST_PRIORITY = -100  # CUDA clamps it to the device's range
+
+# A framework adds a function that gives a device's cached memory back to CUDA.
+cache_releasers: list[Callable[[int], None]] = []
 
 
 def kernel_folder() -> Path:
@@ -40,6 +47,9 @@ class Cuda:
     def use(self, device: int) -> None:
         self._runtime.setDevice(device)
 
+    def bus_id(self, device: int) -> str:
+        return self._runtime.deviceGetPCIBusId(device)
+
     def stream(self) -> Any:
         """Its kernels overtake queued compute, where CuPy can ask for that."""
         if hasattr(self._runtime, "streamCreateWithPriority"):
@@ -60,11 +70,19 @@ class Cuda:
 
     def allocate(self, nbytes: int) -> Any:
         """Device memory outside the script's pool. Dropping it waits for the whole device."""
+        with contextlib.suppress(self._runtime.CUDARuntimeError):
+            return self._cupy.cuda.Memory(nbytes)
+        device = self._runtime.getDevice()
+        self._cupy.get_default_memory_pool().free_all_blocks()
+        for release in cache_releasers:
+            release(device)
         try:
             return self._cupy.cuda.Memory(nbytes)
-        except self._runtime.CUDARuntimeError:
-            self._cupy.get_default_memory_pool().free_all_blocks()
-            return self._cupy.cuda.Memory(nbytes)
+        except self._runtime.CUDARuntimeError as error:
+            raise CollectiveError(
+                f"GPU {device} has no room for a buffer of {nbytes / 2**20:.0f} MiB, even with cached memory "
+                f"released ({error}). Lower HOROVOD_FUSION_THRESHOLD or the batch size."
+            ) from error
 
     def allocate_pinned(self, nbytes: int) -> Any:
         """Host memory for asynchronous copies. It is pooled, so dropping it never waits."""

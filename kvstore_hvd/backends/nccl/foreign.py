@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,10 @@ class CallerStream:
             streams[device] = _new_stream(device)
         self._stream = streams[device]
         self.pointer: int = self._stream.ptr
+
+    def on_device(self) -> AbstractContextManager[None]:
+        """Around an export: a producer looks for its current stream on the current GPU."""
+        return _on(self._device)
 
     def record(self) -> Any:
         """An event that follows all the work that producers have ordered before `pointer`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvstore_hvd.backends.base import Phase, Work
 from kvstore_hvd.backends.nccl.api import Nccl
@@ -10,15 +10,27 @@ from kvstore_hvd.backends.nccl.contexts import Context
 from kvstore_hvd.backends.nccl.cuda import Cuda
 from kvstore_hvd.backends.nccl.packer import Launch
 from kvstore_hvd.backends.nccl.plan import Call, HostStage, Plan, jobs, place
+from kvstore_hvd.backends.nccl.set_up import SetUpLimit
 from kvstore_hvd.backends.nccl.staging import HostLink
 
 _PHASES = ("pack", "reduce", "unpack")
 
 
+class Shared(NamedTuple):
+    """What all flights of a process use."""
+
+    cuda: Cuda
+    nccl: Nccl
+    limit: SetUpLimit
+    # By device: the stream of its latest exchange, and the event at that exchange's end.
+    latest: dict[int, tuple[int, Any]]
+
+
 class Flight:
-    def __init__(self, cuda: Cuda, nccl: Nccl, work: Work, plan: Plan, contexts: tuple[Context, ...]) -> None:
+    def __init__(self, shared: Shared, work: Work, plan: Plan, contexts: tuple[Context, ...]) -> None:
         self.work = work
-        self._cuda, self._nccl, self._plan, self._contexts = cuda, nccl, plan, contexts
+        self._cuda, self._nccl, self._limit, self._latest = shared
+        self._plan, self._contexts = plan, contexts
         self._sends: list[int] = []  # by device, the addresses that the plan's offsets count from
         self._receives: list[int] = []
         self._keep: list[Any] = []  # host memory that the streams still read
@@ -31,14 +43,14 @@ class Flight:
         self._mark()
         if self._plan.alone:
             self._copy_across()
+        else:
+            self._await_turn()
         for stage in self._plan.stages:
             if isinstance(stage, HostStage):
                 assert host_link
                 host_link.allreduce(stage.calls, self._contexts, self._sends, self._keep)
-            elif len(stage) == 1:
-                self._call(stage[0])
             elif stage:
-                with self._nccl.group():
+                with self._limit.around(self.work.group), self._nccl.group():
                     for call in stage:
                         self._call(call)
         self._mark()
@@ -88,12 +100,24 @@ class Flight:
         cuda.use(context.device)
         # Waking takes about as long as an unpack. So the watcher sleeps through the exchange, which may
         # wait for other ranks, and spins through the unpack, which cannot.
+        events = []
         if launches:
-            self._awaited.append((context.device, cuda.record(context.stream)))
+            events.append(cuda.record(context.stream))
             context.packer.launch(launches, self._receives[slot], 0)
         if slot == 0:
             self._mark()
-        self._awaited.append((context.device, cuda.record(context.stream, spin=bool(launches))))
+        events.append(cuda.record(context.stream, spin=bool(launches)))
+        self._awaited += [(context.device, event) for event in events]
+        if not self._plan.alone:
+            self._latest[context.device] = context.stream.ptr, events[0]
+
+    def _await_turn(self) -> None:
+        """NCCL can deadlock unless each GPU runs the calls of all its communicators in one order."""
+        for context in self._contexts:
+            stream, event = self._latest.get(context.device, (None, None))
+            if event and stream != context.stream.ptr:
+                self._cuda.use(context.device)
+                self._cuda.wait_event(context.stream, event.ptr)
 
     def _call(self, call: Call) -> None:
         method, link, send, receive, arguments, slot = call
