@@ -65,7 +65,7 @@ class EditableWheelWithHook(editable_wheel):
 native = Extension(
     "kvstore_hvd._native",
     sources=sorted(glob("ops/*.cc")),
-    depends=sorted(glob("ops/*.h")),
+    depends=sorted(glob("ops/*.h") + glob("cuda/*.cu")),
     define_macros=[("Py_LIMITED_API", "0x03090000")],
     py_limited_api=True,
     # Fused multiply-adds would round differently on hosts with and without them.

@@ -26,6 +26,12 @@ def describe_ndarray(array: Any, /) -> tuple[int, int, int]:
 def can_receive(output: Any, input: Any, /) -> bool:
     """Whether two MXNet arrays are dense and alike, on one device, and either the same or apart."""
 
+def batch_norm_operator(run_pass: Callable[[str, memoryview, memoryview], str], /) -> int:
+    """The creator to register with MXNet. Each pass calls `run_pass`, on a thread that may wait."""
+
+def batch_norm_is_used() -> bool: ...
+def measure_channels(work: int, two_rows: int, /) -> None: ...
+def apply_channels(work: int, sums: int, /) -> None: ...
 def use_simd(wanted: bool, /) -> str:
     """Choose the host loops, and return their name."""
 

@@ -142,6 +142,29 @@ bool can_receive(ArrayHandle output, ArrayHandle input) {
          (output == input || to.variable != from.variable) && layout(output) == layout(input);
 }
 
+DenseArray dense_array(ArrayHandle array) {
+  int type, ndim;
+  const int64_t* dims;
+  check(g_mx.dtype(array, &type));
+  check(g_mx.shape(array, &ndim, &dims));
+  return {address_of(array), DType(type), {dims, dims + std::max(ndim, 0)}};
+}
+
+void free_array(ArrayHandle array) { g_mx.free(array); }
+
+void fail_array(ArrayHandle array, const std::string& message) {
+  static constexpr auto fail_v1 = [](void*, EngineCallback* done, std::runtime_error* error) {
+    done->function(done->engine, done->parameter, error);
+  };
+  const auto fail_v2 = [](void*, EngineCallback*, EngineCallback* done, std::runtime_error* error) {
+    fail_v1(nullptr, done, error);
+  };
+  const auto drop = [](void* error) { delete static_cast<std::runtime_error*>(error); };
+  void* run = g_mx.version >= 20000 ? reinterpret_cast<void*>(+fail_v2) : reinterpret_cast<void*>(+fail_v1);
+  check(g_mx.push(run, new std::runtime_error(message), drop, &kOwnWorker, nullptr, 0, &array, 1, &kAsyncProperty, 0,
+                  "kvstore_hvd", false));
+}
+
 EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
                      const Handles& inputs, const Handles& outputs)
     : queue_(std::move(queue)), priority_(priority) {

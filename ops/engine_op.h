@@ -26,11 +26,28 @@ ArrayFacts describe_array(ArrayHandle array);
 // Whether both are dense, alike in type, shape and device, and the same array or without shared memory.
 bool can_receive(ArrayHandle output, ArrayHandle input);
 
+// For arrays that no op is using, in the plain layout.
+struct DenseArray {
+  char* data;
+  DType type;
+  std::vector<int64_t> shape;
+};
+DenseArray dense_array(ArrayHandle array);
+void free_array(ArrayHandle array);
+// Reading the array will raise this.
+void fail_array(ArrayHandle array, const std::string& message);
+
 struct SparseArrayError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 struct UnsupportedTypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
+};
+
+struct EngineCallback {
+  void (*function)(void* engine, void* parameter, const std::runtime_error* error);
+  void* engine;
+  void* parameter;
 };
 
 class EngineUse : public Use {
@@ -45,11 +62,7 @@ class EngineUse : public Use {
   static void push(const std::shared_ptr<EngineUse>& use);
 
  private:
-  struct Callback {
-    void (*function)(void* engine, void* parameter, const std::runtime_error* error);
-    void* engine;
-    void* parameter;
-  };
+  using Callback = EngineCallback;
   struct Arrays {
     ArrayHandle input, output;
     bool input_is_written;

@@ -9,6 +9,7 @@ PyMODINIT_FUNC PyInit__native() {
     add_queue(module);
     add_host(module);
     add_process(module);
+    add_batch_norm(module);
     return module.release();
   } catch (const ErrorAlreadySet&) {
     return nullptr;

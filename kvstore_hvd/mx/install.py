@@ -4,9 +4,11 @@ import mxnet as mx
 
 from kvstore_hvd.mx import compat, engine, module, trainer  # noqa: F401  # the adapters declare the patches
 from kvstore_hvd.mx.store import Horovod
+from kvstore_hvd.mx.sync_batch_norm import register_operator
 
 
 def install() -> None:
     engine.bind()
     mx.kv.KVStoreBase.kv_registry["horovod"] = Horovod
+    register_operator()
     compat.apply_patches()

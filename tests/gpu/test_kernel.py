@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvstore_hvd.backends.nccl.loading import load_cuda
+from support.gpu_batch_norm import SHAPES, TOLERANCES, check_both_passes
 from support.gpu_reference import PAIR_NAMES, PAIRS, check_random_pieces
 from support.jobs import TESTS
 
@@ -32,3 +33,9 @@ def test_clean_under_compute_sanitizer(tool):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     assert f"checked {len(PAIRS)} pairs" in done.stdout and "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_batch_norm(dtype):
+    for shape in SHAPES:
+        check_both_passes(load_cuda(), shape, dtype)

@@ -15,7 +15,9 @@ _TYPE_CODE_OFFSET, _BFLOAT = 20, 4  # in a DLTensor
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_char_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_char_p] * 3)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 
 
 class Foreign:

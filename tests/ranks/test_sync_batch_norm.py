@@ -164,3 +164,76 @@ def test_ranks_with_different_channels_get_an_error():
     with contextlib.suppress(mx.MXNetError):  # the running statistics carry it too
         mx.nd.waitall()
     compare(*pair(), 0)
+
+
+def test_parallel_towers_whose_sizes_are_swapped_between_the_ranks():
+    towers = [pair(in_channels=16)[0] for _ in range(2)]
+    for _ in range(5):
+        inputs = [mx.nd.full(((8192, 16)[(RANK + side) % 2], 16), RANK) for side in (0, 1)]
+        with mx.autograd.record():
+            outputs = [tower(x * 2) * 3 for tower, x in zip(towers, inputs)]
+        mx.autograd.backward(outputs)
+        for side, output in enumerate(outputs):
+            whole = np.repeat(range(SIZE), [(8192, 16)[(rank + side) % 2] for rank in range(SIZE)])
+            expected = 3 * ((RANK - whole.mean()) / whole.std() * 1.5 + 1)
+            np.testing.assert_allclose(output.asnumpy(), expected, 2e-3)
+
+
+@pytest.mark.parametrize(
+    "requests", [("null", "write", "null"), ("null", "null", "add"), ("add",) * 3], ids=str
+)
+def test_gradients_that_are_added_or_not_wanted(requests):
+    net, reference = pair(in_channels=3)
+    parts = [data(0, rank, (3, 200, 200)) for rank in range(SIZE)]  # freeing these unmaps them
+    results = []
+    for layer, values in ((net, parts[RANK]), (reference, np.concatenate(parts))):
+        x = mx.nd.array(values, dtype="float64")
+        layer.cast("float64")
+        x.attach_grad(requests[0])
+        layer.gamma.grad_req, layer.beta.grad_req = requests[1:]
+        for _ in range(2):
+            with mx.autograd.record():
+                loss = mx.nd.sin(layer(x))
+            loss.backward()
+        results.append((x.grad, gradients_of(layer)))
+    (own, partial), (whole, expected) = results
+    sums = hvd.grouped_allreduce(partial, op=hvd.Sum)
+    assert_close([each.asnumpy() for each in sums], [each.asnumpy() for each in expected], 1e-5)
+    if requests[0] != "null":
+        assert_close([own.asnumpy()], [whole.asnumpy()[RANK**2 : (RANK + 1) ** 2]], 1e-5)
+
+
+def test_a_saved_symbol_loads_and_runs(tmp_path):
+    net, reference = pair(between_convolutions)
+    net.hybridize()
+    compare(net, reference, 0)
+    net.export(str(tmp_path / "net"))
+    files = [str(tmp_path / name) for name in ("net-symbol.json", "net-0000.params")]
+    loaded = mx.gluon.SymbolBlock.imports(files[0], "data", files[1])
+    x = mx.nd.array(data(1, RANK, (3, 4, 4)))
+    assert_close([loaded(x).asnumpy()], [reference(x).asnumpy()], 2e-4)
+    with mx.autograd.train_mode():
+        assert_close([loaded(x).asnumpy()], [net(x).asnumpy()], 0)
+
+
+def test_an_input_that_cannot_be_normalised_is_refused():
+    with pytest.raises(mx.MXNetError, match="axis is 2, but its input has 2"):
+        pair(in_channels=3, axis=2)[0](mx.nd.ones((2, 3)))
+    with pytest.raises(mx.MXNetError, match="takes float16, float32 or float64"):
+        pair(in_channels=3)[0](mx.nd.ones((2, 3), dtype="int32"))
+
+
+def test_a_retained_call_goes_backward_again_beside_a_new_one():
+    gradients = []
+    for layer, ranks in zip(pair(in_channels=3), ([RANK], range(SIZE))):
+        inputs = [
+            mx.nd.array(np.concatenate([data(step, rank, (3,)) for rank in ranks])) for step in range(3)
+        ]
+        losses = []
+        for x in inputs:
+            x.attach_grad()
+            with mx.autograd.record():
+                losses.append(mx.nd.sin(layer(x)))
+            mx.autograd.backward(losses[:: -1 if RANK else 1], retain_graph=True)
+        gradients.append([x.grad.asnumpy() for x in inputs])
+    assert_close(gradients[0], [each[RANK**2 : (RANK + 1) ** 2] for each in gradients[1]], 2e-4)

@@ -22,25 +22,46 @@ _OPS = Path(__file__).resolve().parents[2] / "ops"
 _PROLOGUE = """
 #include <cmath>
 #include <cstring>
+#include <string>
+#include <utility>
 #include "scalars.h"
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
-static thread_local struct { unsigned x; } threadIdx, blockIdx;
+static thread_local struct { unsigned x; } threadIdx, blockIdx, blockDim;
 static void* __cvta_global_to_generic(size_t address) { return reinterpret_cast<void*>(address); }
 static float half_to_float(unsigned short bits) { return float(hvd::bit_cast<hvd::Half>(bits)); }
 static unsigned short round_to_half(float value) { return hvd::Half(value).bits; }
 #include "numbers.cu"
 #include "pack.cu"
-#define LAUNCHER(symbol, ...)                                                                       \\
-  extern "C" void symbol(int64 blocks, int64 threads, const Tile* tiles, int64 source, int64 target, \\
-                         int64 count, double scale, int64 divisor, int64 neutral) {                 \\
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)                                         \\
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)                                   \\
-        __VA_ARGS__(tiles, source, target, count, scale, divisor, neutral);                         \\
+#include "channels.cu"
+#include "batch_norm.cu"
+template <class... Arguments, size_t... kIndex>
+void call(void (*kernel)(Arguments...), void** values, std::index_sequence<kIndex...>) {
+  kernel(*static_cast<Arguments*>(values[kIndex])...);
+}
+// As CUDA does, it takes a pointer to each argument. It refuses arguments of other sizes.
+template <class... Arguments>
+bool launch(void (*kernel)(Arguments...), int blocks, int threads, void** values, const char* sizes) {
+  if (std::string{char(sizeof(Arguments) / 4)...} != sizes) return false;
+  blockDim.x = threads;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+      call(kernel, values, std::index_sequence_for<Arguments...>());
+  return true;
+}
+#define LAUNCHER(symbol, ...)                                                       \\
+  extern "C" bool symbol(int blocks, int threads, void** values, const char* sizes) { \\
+    return launch(__VA_ARGS__, blocks, threads, values, sizes);                     \\
   }
 """
-_NAMES = [Cast(*pair, scale).kernel_name for pair in PAIRS for scale in (1, 2)]
+_FLOATS = ("float16", "float32", "float64")
+KERNEL_NAMES = [
+    *(Cast(*pair, scale).kernel_name for pair in PAIRS for scale in (1, 2)),
+    *(f"{kernel}<{dtype}>" for kernel in ("measure_channels", "apply_lines") for dtype in _FLOATS),
+    *(f"finish_channels<{dtype}>" for dtype in _FLOATS[1:]),
+    "fold_rows<float64>",
+]
 _build_lock = threading.Lock()
 _handles = itertools.count(1000)
 NOT_READY = 600
@@ -48,7 +69,7 @@ NOT_READY = 600
 
 @functools.cache
 def _library():
-    launchers = "".join(f"LAUNCHER(launch{index}, {name})\n" for index, name in enumerate(_NAMES))
+    launchers = "".join(f"LAUNCHER(launch{index}, {name})\n" for index, name in enumerate(KERNEL_NAMES))
     with tempfile.TemporaryDirectory() as folder:
         output = str(Path(folder, "kernels.so"))
         flags = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", f"-I{_OPS}", f"-I{kernel_folder()}"]
@@ -68,6 +89,9 @@ class Memory:
 class Stream:
     def __init__(self, device):
         self.device, self.ptr = device, next(_handles)
+
+    def synchronize(self):
+        pass
 
 
 class Event:
@@ -139,14 +163,21 @@ class HostCuda:
 
     def kernel(self, name):
         with _build_lock:
-            function, device = getattr(_library(), f"launch{_NAMES.index(name)}"), self.device
-        function.argtypes = [*[ctypes.c_int64] * 6, ctypes.c_double, *[ctypes.c_int64] * 2]
+            function, device = getattr(_library(), f"launch{KERNEL_NAMES.index(name)}"), self.device
+        function.restype = ctypes.c_bool
 
         def launch(grid, block, arguments, stream):
-            assert stream.device == self.device == device
-            # CuPy takes each argument's C type from its Python type.
-            assert [type(each) for each in arguments] == [int] * 4 + [float, int, int]
+            assert stream.device == self.device == device and grid[0] > 0
+            values = list(map(_as_cupy_passes, arguments))
             self.log.append(("kernel", stream.ptr, name))
-            function(*grid, *block, *arguments)
+            pointers = (ctypes.c_void_p * len(values))(*(each.ctypes.data for each in values))
+            assert function(*grid, *block, pointers, bytes(each.nbytes // 4 for each in values))
 
         return launch
+
+
+def _as_cupy_passes(argument):
+    if isinstance(argument, np.ndarray):
+        assert argument.size == 1
+        return argument
+    return np.array([argument], {int: np.int64, float: np.float64}[type(argument)])

@@ -72,6 +72,17 @@ class Device:
         self.cuda.record(self.stream).synchronize()
 
 
+class DeviceArray:
+    def __init__(self, cuda, values):
+        self._device, self._like = Device(cuda), values
+        self._memory = self._device.put(values.tobytes())
+        self.ptr = self._memory.ptr
+
+    def get(self):
+        data = self._device.get(self._memory, self._like.nbytes)
+        return np.frombuffer(data, self._like.dtype).reshape(self._like.shape)
+
+
 def check_random_pieces(cuda, pair, seed, *, scale=1.0, divisor=1, batched=True, pieces=40):
     """Moves pieces of random sizes between random byte addresses. No byte around them may change."""
     rng, device = np.random.default_rng(seed), Device(cuda)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.interpreter import run_python
+from support.versions import MXNET2, using
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +37,19 @@ SUM_ON_A_NEW_VERSION = """
 def test_a_new_version_is_tried_before_any_exchange(sabotage, expected):
     lines = run_python(SUM_ON_A_NEW_VERSION.format(sabotage=sabotage)).splitlines()
     assert len(lines) == 2 and all(re.search(expected, line) for line in lines)
+
+
+def test_under_an_engine_that_runs_ahead_of_the_gpu_a_ready_op_still_goes_to_a_worker():
+    code = """
+        import os, mxnet as mx
+        store, value = mx.kv.create("horovod"), mx.nd.ones(2)
+        value.wait_to_read()
+        before = set(os.listdir("/proc/self/task"))
+        store.pushpull(0, value)
+        value.wait_to_read()
+        print(len(set(os.listdir("/proc/self/task")) - before))  # a worker starts with its first op
+    """
+    assert run_python(code, env={**using(MXNET2), "MXNET_ENGINE_TYPE": "ThreadedEnginePerDeviceAsync"}) == "1"
 
 
 def test_the_manual_lists_every_patch():

@@ -7,6 +7,7 @@ from kvstore_hvd.backends.nccl import packer as packer_module
 from kvstore_hvd.backends.nccl.packer import Packer
 from kvstore_hvd.backends.nccl.tiles import BYTES, TILE_BYTES, Cast, cut
 from kvstore_hvd.control.operation import DType
+from support.gpu_batch_norm import SHAPES, TOLERANCES, check_both_passes
 from support.gpu_on_host import HostCuda
 from support.gpu_reference import PAIR_NAMES, PAIRS, check_random_pieces
 
@@ -44,3 +45,9 @@ def test_tables_of_ever_new_addresses_stay_within_bounds(monkeypatch):
         packer.prepare(key, [(BYTES, pieces)], [], [])
     assert [call[1] for call in cuda.log if call[0] == "allocate"] == [2**20, 2**22]
     assert packer.cached(99) and not packer.cached(0)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_batch_norm(dtype):
+    for shape in SHAPES:
+        check_both_passes(HostCuda(), shape, dtype)

@@ -60,7 +60,9 @@ def test_a_call_in_progress_is_waited_for(tmp_path):
 
 def test_an_mxnet_that_links_to_nccl_finds_the_wheels(wheel, tmp_path):
     flags = [f"-L{wheel}/nvidia/nccl/lib", "-l:libnccl.so.2"]
-    library = build(tmp_path / "libmxnet.so", "int ncclGroupEnd(); int f() { return ncclGroupEnd(); }", *flags)
+    library = build(
+        tmp_path / "libmxnet.so", "int ncclGroupEnd(); int f() { return ncclGroupEnd(); }", *flags
+    )
     code = f"""if True:
         import ctypes
         from kvstore_hvd.hook.libraries import run_with_libraries

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvstore_hvd.errors import CollectiveError
 
-_SOURCES = ("half.cu", "numbers.cu", "pack.cu")
+_SOURCES = ("half.cu", "numbers.cu", "pack.cu", "channels.cu", "batch_norm.cu")
 _HIGHEST_PRIORITY = -100  # CUDA clamps it to the device's range
 
 # A framework adds a function that gives a device's cached memory back to CUDA.
