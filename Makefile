@@ -8,6 +8,7 @@ INSTALLED := $(VENV)/installed.stamp
 NATIVE := kvstore_hvd/_native.abi3.so
 MXNET2 := $(VENV)/mxnet2/mxnet/__init__.py
 NUMPY2 := $(VENV)/numpy2/numpy/__init__.py
+PADDLE := $(VENV)/paddle/paddle/__init__.py
 TEST_SECONDS ?= 1500
 
 .DEFAULT_GOAL := build
@@ -31,7 +32,7 @@ lint: build
 	timeout 300 $(VENV)/bin/mypy
 	timeout 60 $(VENV)/bin/lint-imports
 
-test: lint $(OPENMPI) $(MXNET2) $(NUMPY2)
+test: lint $(OPENMPI) $(MXNET2) $(NUMPY2) $(PADDLE)
 	timeout --kill-after=10 $(TEST_SECONDS) $(PY) -m pytest $(PYTEST_ARGS)
 
 clean:
@@ -57,3 +58,7 @@ $(MXNET2): | $(PY)
 
 $(NUMPY2): | $(PY)
 	$(PIP_INSTALL) --no-deps --upgrade --target $(VENV)/numpy2 'numpy>=2,<3'
+
+# With its requirements, so also with a NumPy that MXNet's metadata refuses.
+$(PADDLE): | $(PY)
+	$(PIP_INSTALL) --upgrade --no-warn-conflicts --target $(VENV)/paddle 'paddlepaddle>=3.3,<4' 'numpy<2.4'

@@ -1,4 +1,4 @@
-"""Train MXNet models on many processes.
+"""Train MXNet and Paddle models on many processes.
 
 Importing this package makes `mx.kv.create('horovod')` real, whether MXNet is imported before or after.
 Python imports it at start-up, so each public name is loaded only when it is first used.
@@ -87,13 +87,15 @@ __all__ = [
 ]
 
 _NEED_MXNET = (
-    "broadcast_parameters",
-    "broadcast_optimizer_state",
     "DistributedOptimizer",
     "DistributedTrainer",
     "SyncBatchNorm",
 )
-_ELSEWHERE = {"check_replicas": "training.drift"}
+_ELSEWHERE = {
+    "broadcast_optimizer_state": "front_ends",
+    "broadcast_parameters": "front_ends",
+    "check_replicas": "training.drift",
+}
 
 TYPE_CHECKING = False  # Importing typing would cost every program several milliseconds.
 if TYPE_CHECKING:
@@ -168,12 +170,11 @@ if TYPE_CHECKING:
         stop_timeline,
         synchronize,
     )
+    from kvstore_hvd.front_ends import broadcast_optimizer_state, broadcast_parameters
     from kvstore_hvd.mx.api import (
         DistributedOptimizer,
         DistributedTrainer,
         SyncBatchNorm,
-        broadcast_optimizer_state,
-        broadcast_parameters,
     )
     from kvstore_hvd.training.drift import check_replicas
 else:

@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from kvstore_hvd._native import Ticket, Transfer
-from kvstore_hvd.collectives import engine
+from kvstore_hvd.collectives import engine, paddle_tensors, sparse
 from kvstore_hvd.collectives.checksums import checksum, checksums_of_inputs
 from kvstore_hvd.collectives.engine import error_type_for, on_engine
 from kvstore_hvd.collectives.foreign import Output, Source, shape_of
@@ -53,6 +53,8 @@ class Result(enum.Enum):
 
 # A Result, or a function from an input's shape to that of a new output.
 Wanted = Union[Result, Callable[[Shape], Shape]]
+# Given the addresses of dense inputs and outputs, and the arrays that own them, the newest last.
+Prepared = Callable[[list[int], list[int], list[Any]], Handle]
 
 
 def checked_root(root_rank: int, ranks: list[int]) -> int:
@@ -132,6 +134,13 @@ class Communicator:
         """A handle whose result is the list of outputs."""
         if not tensors:
             return Handle(None, list)
+        if (
+            operation.kind is Kind.ALLREDUCE
+            and len(tensors) == 1
+            and paddle_tensors.is_selected_rows(*tensors)
+        ):
+            gather, in_place = self.gatherer(name, priority), wanted is Result.IN_PLACE
+            return sparse.start_allreduce(gather, operation, self.size, tensors[0], in_place)
         if on_engine(tensors):
             outputs = _engine_outputs(tensors, wanted)
             ticket = self._push_tracked(name, operation, priority, tensors, outputs)
@@ -185,6 +194,25 @@ class Communicator:
             keep=event,
             error_type=error_type_for(tensors),
         )
+
+    def prepare(self, name: str, operation: Operation, priority: int, like: list[Any]) -> Prepared:
+        """For a group that comes at every step, with the layout of `like` and on no engine."""
+        sources = [Source(tensor, written=False) for tensor in like]
+        specs, devices = tuple(each.spec for each in sources), tuple(each.device for each in sources)
+        signature = Signature(operation, priority, specs, devices).encode()
+        table = array("q", [word for s in sources for word in (0, 0, s.spec.nbytes, s.spec.dtype, s.device)])
+
+        def start(inputs: list[int], outputs: list[int], owners: list[Any]) -> Handle:
+            table[0::5], table[1::5] = array("q", inputs), array("q", outputs)
+            event = None if devices[-1] == CPU else Source(owners[-1], written=False).stream.record()
+            submit = self._coordinator.queue.submit
+            ticket = submit(self._prefix, name, signature, table.tobytes(), event.ptr if event else 0, 0)
+            return Handle(ticket, keep=(owners, event))
+
+        return start
+
+    def gatherer(self, name: Name, priority: int) -> sparse.Gather:
+        return lambda operation, tensors: self.start_ragged(name, operation, priority, tensors)
 
     def start_empty(self, name: Name, operation: Operation, reply: Reply | None = None) -> Handle:
         """An operation without tensors. A join gives the last rank to join, and a new process set its id."""

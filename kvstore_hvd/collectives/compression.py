@@ -20,11 +20,17 @@ class _Uncompressed:
 class _Float16:
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
-        return tensor.astype("float16") if tensor.dtype in (np.float32, np.float64) else tensor, tensor.dtype
+        # PyTorch's and Paddle's types are not NumPy's. They print as "torch.float32".
+        name = str(tensor.dtype).rpartition(".")[2]
+        if tensor.dtype not in (np.float32, np.float64) and name not in ("float32", "float64"):
+            return tensor, tensor.dtype
+        return tensor.astype("float16") if hasattr(tensor, "astype") else tensor.half(), tensor.dtype
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
-        return tensor if tensor.dtype == ctx else tensor.astype(ctx)
+        if tensor.dtype == ctx:
+            return tensor
+        return tensor.astype(ctx) if hasattr(tensor, "astype") else tensor.to(ctx)
 
 
 class Compression:

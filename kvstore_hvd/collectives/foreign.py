@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_hvd.collectives import dlpack, numbers
+from kvstore_hvd.collectives import dlpack, numbers, paddle_tensors
 from kvstore_hvd.control.operation import CPU, DType, TensorSpec
 
 _NUMPY_DTYPES: dict[Any, DType] = {
@@ -33,6 +33,8 @@ class Source:
         self.original = array
         if isinstance(array, (np.ndarray, np.generic)):
             self._read_numpy(array, written)
+        elif paddle_tensors.is_tensor(array):
+            self._read_paddle(array)
         elif numbers.is_number(array):
             if written:
                 raise TypeError("A number cannot change in place. Use the form without the underscore.")
@@ -66,6 +68,20 @@ class Source:
         self.address: int = array.ctypes.data
         self.spec = TensorSpec(dtype, array.shape)
         self.device = CPU
+
+    def _read_paddle(self, tensor: Any) -> None:
+        if not tensor.is_dense():
+            raise TypeError(
+                "This tensor is sparse. Only allreduce takes one: an embedding's gradient, and not in a "
+                "group. Pass it that way, or make it dense."
+            )
+        dense = paddle_tensors.row_major(tensor.detach())
+        if tensor.place.is_cpu_place():  # DLPack takes five times as long
+            self.address, self.spec, self.device = dense.data_ptr() or 0, paddle_tensors.spec_of(dense), CPU
+        else:
+            with paddle_tensors.on_device_of(tensor):
+                self._read_dlpack(dense)
+        self._dense, self._target = dense, dense if tensor.is_contiguous() else tensor.detach()
 
     def _read_dlpack(self, array: Any) -> None:
         array = self._target = self._dense = array.detach() if hasattr(array, "detach") else array

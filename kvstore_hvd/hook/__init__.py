@@ -1,4 +1,4 @@
-"""The start-up hook: waits for `import mxnet` or `import horovod`.
+"""The start-up hook: waits for `import mxnet`, `import horovod` or `import paddle`.
 
 Every Python program in the environment runs this file, so it imports nothing that is not loaded already.
 """
@@ -23,6 +23,10 @@ class Finder:
             from kvstore_hvd.hook.loader import watch
 
             return watch(self._search(name, path, target))
+        if name == "paddle.io":
+            from kvstore_hvd.hook import paddle_sampler
+
+            return paddle_sampler.watch(self._search(name, path, target))
         if package == "horovod":
             from kvstore_hvd.hook.horovod_alias import stand_in
 

@@ -2,7 +2,6 @@
 
 import mxnet  # noqa: F401  # first, so that the start-up hook finds the modules below unimported
 
-from kvstore_hvd.mx.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
 from kvstore_hvd.mx.sync_batch_norm import SyncBatchNorm
 from kvstore_hvd.mx.trainer import DistributedTrainer
@@ -11,6 +10,4 @@ __all__ = [
     "DistributedOptimizer",
     "DistributedTrainer",
     "SyncBatchNorm",
-    "broadcast_optimizer_state",
-    "broadcast_parameters",
 ]

@@ -12,15 +12,11 @@ from kvstore_hvd.mx.optimizer_states import OptimizerStates
 from kvstore_hvd.mx.store import Horovod
 from kvstore_hvd.mx.watch import watch_of
 from kvstore_hvd.training.broadcasts import Deferred, Item, broadcast_states, broadcast_values
-from kvstore_hvd.training.parameters import Table, named
+from kvstore_hvd.training.parameters import Table
 
 
-def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
-    """Give every rank the values of `root_rank`. `params` is a dict or list of parameters or arrays.
-
-    A parameter whose shape is deferred is sent when it has its values, before they are used.
-    """
-    items = (_item(name, value) for name, value in named(params) if value is not None)
+def broadcast_parameters(pairs: list[tuple[str, Any]], root_rank: int, prefix: str | None) -> None:
+    items = (_item(name, value) for name, value in pairs if value is not None)
     broadcast_values(items, arrays, root_rank, prefix)
 
 
@@ -38,11 +34,7 @@ def _item(name: str, value: Any) -> Item:
     return Item(name, compat.data_of(value) or deferred, detached=True)
 
 
-def broadcast_optimizer_state(trainer_or_module: Any, root_rank: int = 0) -> None:
-    """Give every rank the optimizer of `root_rank`: its states, update counts, schedule and loss scale.
-
-    It takes a Trainer, a Module after `init_optimizer`, or a 'horovod' store with an optimizer.
-    """
+def broadcast_optimizer_state(trainer_or_module: Any, root_rank: int) -> None:
     holder = getattr(compat.InsideModule(trainer_or_module), "current_bucket", trainer_or_module)
     if isinstance(holder, Horovod):
         replica = holder.stored.replica and holder.replica()

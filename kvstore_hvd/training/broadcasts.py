@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from kvstore_hvd.collectives.communicator import Communicator, checked_root
 from kvstore_hvd.collectives.process_sets import global_process_set
 from kvstore_hvd.collectives.tally import Tally
+from kvstore_hvd.control.names import describe_ranks
+from kvstore_hvd.control.operation import CPU
 from kvstore_hvd.training.arrays import Arrays
-from kvstore_hvd.training.exchange import send_arrays
+from kvstore_hvd.training.exchange import Exchange, send_arrays
 from kvstore_hvd.training.late_broadcast import LateBroadcast
-from kvstore_hvd.training.parameters import in_agreed_order
+from kvstore_hvd.training.parameters import Parameter, in_agreed_order
 from kvstore_hvd.training.replica import Replica
 
 # Calls this far apart share names, so that a script that broadcasts at every step fills no cache.
@@ -90,6 +92,29 @@ def _send_later(
         if received is not None:
             send([received])
         parameter.watch(functools.partial(deliver, key, received))
+
+
+def send_model(exchange: Exchange, parameters: Sequence[Parameter], note: Any) -> Any:
+    """Give these the values of their namesakes on the lowest rank, whose note it returns. It blocks."""
+    communicator, arrays = exchange.communicator, exchange.arrays
+    named = in_agreed_order((each.name, (each, values)) for each in parameters if (values := each.values()))
+    layouts = {}
+    for each, (first, *_) in named:
+        shape, dtype = arrays.layout_of(first)
+        device = "the CPU" if arrays.describe(first)[1] == CPU else "a GPU"
+        layouts[each.name] = f"{dtype} of shape {shape} in {device}"
+    with exchange.waiting():
+        tally: Tally = communicator.internal.poll(exchange.about("the start"), (layouts, note)).wait()
+    for name in {name: None for (theirs, _), _ in tally.notes for name in theirs}:
+        if len(versions := tally.on(lambda note, name=name: note[0].get(name, "missing"))) > 1:  # type: ignore[misc]
+            listed = " but ".join(f"{layout} on {describe_ranks(ranks)}" for layout, ranks in versions)
+            exchange.fail(
+                f"In {exchange.space.label}, '{name}' is {listed}. Build the same model on every rank."
+            )
+    with exchange.waiting():
+        for position, (each, values) in enumerate(named):
+            send_arrays(communicator, arrays, f"first {position}", each.label, values, tally.leader, False)
+    return tally.notes[0][0][1]
 
 
 def broadcast_states(states: States, replica: Replica | None, root_rank: int) -> None:

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from kvstore_hvd.collectives.communicator import Communicator, Name, Result, encode
+from kvstore_hvd.collectives import sparse
+from kvstore_hvd.collectives.communicator import Communicator, Name, Prepared, Result, encode
 from kvstore_hvd.control.operation import CPU, Kind, Operation, Reduction, Term
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.training.arrays import DENSE, Arrays
 from kvstore_hvd.training.compression import Codec
-from kvstore_hvd.training.sparse import sum_rows
 
 _LOADS = Term(
     "number of times that optimizer states were loaded",
@@ -144,13 +144,10 @@ class Exchange:
         self, key: Name, values: Sequence[Any], priority: int, label: str = "", average: bool = False
     ) -> Any:
         """A new sparse array. It blocks."""
-        own = list(map(self.arrays.rows_of, values))
-        terms = Term("storage type", "row_sparse", "dense"), Term("number of rows", str(values[0].shape[0]))
-        gathering = Operation(
-            Kind.ALLGATHER, grouped=True, label=label, optional=True, terms=terms + self._summing.terms
-        )
+        own, (height, *_) = list(map(self.arrays.rows_of, values)), self.arrays.layout_of(values[0])[0]
+        gather = self.communicator.gatherer(key, priority)
         with self.waiting():
-            ids, rows = sum_rows(self.communicator, key, gathering, priority, own)
+            ids, rows = sparse.start_sum(gather, label, self._summing.terms, height, own).wait()
         rows = rows if self._prescale == 1 else rows * self._prescale
         rows = rows / (len(values) * self.communicator.size) if average else rows
         return self.arrays.from_rows(ids, rows, values[0])
@@ -158,6 +155,11 @@ class Exchange:
     def sum_group(self, key: Name, group: list[Any], priority: int, label: str) -> None:
         operation = self._summing._replace(grouped=True, label=label)
         self.communicator.run(key, operation, priority, group, Result.IN_PLACE)
+
+    def prepare_sum(self, key: str, like: list[Any], priority: int, label: str) -> Prepared:
+        return self.communicator.prepare(
+            key, self._summing._replace(grouped=True, label=label), priority, like
+        )
 
     def broadcast(self, key: Name, value: Any, outs: Sequence[Any], root: int, priority: int = 0) -> None:
         results = self._outputs_for([value], outs)

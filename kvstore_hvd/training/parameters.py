@@ -83,6 +83,10 @@ def by_key(by_slot: dict[Any, _Value], keys: Mapping[Any, Any]) -> dict[Any, _Va
 
 def named(params: Any) -> list[tuple[str, Any]]:
     """The pairs of a dict or ParameterDict, or of a list of parameters, arrays or pairs, as given."""
+    if hasattr(params, "state_dict"):  # a Layer of Paddle's, whose `no_sync` marks what is a rank's own
+        params = {
+            name: each for name, each in params.state_dict().items() if not getattr(each, "no_sync", False)
+        }
     if hasattr(params, "items"):
         return [(str(name), value) for name, value in params.items()]
     if not isinstance(params, Iterable) or isinstance(params, str) or hasattr(params, "shape"):

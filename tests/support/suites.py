@@ -24,10 +24,14 @@ class Suite:
 
     without   leaves out the tests that have this in their name
     deadline  seconds for the start of the job, for each test, and for the end
+    apart     the files can be imported only with the PYTHONPATH of `env`, so they are listed with that
     options   for start_job
     """
 
-    def __init__(self, files, ranks=2, *, without=None, deadline=120, folder=TESTS / "ranks", **options):
+    def __init__(
+        self, files, ranks=2, *, without=None, deadline=120, apart=False, folder=TESTS / "ranks", **options
+    ):
+        self._listed_apart = apart
         self.files, self.without, self.folder = files, without, folder
         self._ranks = sum(options["hosts"]) if "hosts" in options else ranks
         self._options = {"deadline": deadline, **options}
@@ -36,24 +40,29 @@ class Suite:
         paths = [self.folder / file for file in dict.fromkeys(map(file_of, tests))]
         return SuiteJob(paths, tests, self._ranks, **self._options)
 
+    def listing(self):
+        if not self._listed_apart:
+            return listing((self.folder,))
+        return listing(tuple(self.folder / file for file in self.files), self._options["env"]["PYTHONPATH"])
+
+    def listed_tests(self, file):
+        return [test for test in self.listing()[0] if file_of(test) == file]
+
 
 def file_of(test):
     return test.partition("::")[0]
 
 
 @functools.cache
-def listing(folder):
-    """The folder's tests, and why files are broken. Importing them starts MPI, so a job of one does it."""
+def listing(paths, releases=None):
+    """The tests, and why files are broken. Importing them starts MPI, so a job of one does it."""
+    env = releases and {"PYTHONPATH": releases}
     try:
-        with contextlib.closing(SuiteJob([folder], [], 1, mpi=None, deadline=120)) as job:
+        with contextlib.closing(SuiteJob(paths, [], 1, mpi=None, env=env, deadline=120)) as job:
             report = job.await_collection()[0]
     except AssertionError as error:
-        return [], {path.name: str(error) for path in folder.glob("*.py")}
+        return [], {path.name: str(error) for each in paths for path in (each, *each.glob("*.py"))}
     return report["tests"], report["broken"]
-
-
-def listed_tests(folder, file):
-    return [test for test in listing(folder)[0] if file_of(test) == file]
 
 
 def pytest_pycollect_makeitem(collector, name, obj):
@@ -82,12 +91,12 @@ class SuiteNode(pytest.Collector):
         stretch = itertools.takewhile(lambda item: self in item.listchain(), later)
         self._remaining = [item.test for item in stretch]
         files = dict.fromkeys(map(file_of, self._remaining))
-        broken = listing(self.suite.folder)[1]
+        broken = self.suite.listing()[1]
         self._doom(
             {
                 file: broken.get(file, f"{file} is missing or has no tests.")
                 for file in files
-                if not listed_tests(self.suite.folder, file)
+                if not self.suite.listed_tests(file)
             }
         )
 
@@ -124,7 +133,7 @@ class SuiteNode(pytest.Collector):
             self._doom(problems)
 
     def _collection_problem(self, file, reports):
-        listed = set(listed_tests(self.suite.folder, file))
+        listed = set(self.suite.listed_tests(file))
 
         def on_rank(report):
             unlike = sorted(listed ^ {test for test in report["tests"] if file_of(test) == file})
@@ -147,7 +156,7 @@ class SuiteNode(pytest.Collector):
 class FileNode(pytest.Collector):
     def collect(self):
         suite = self.parent.suite
-        names = [test.partition("::")[2] for test in listed_tests(suite.folder, self.name)]
+        names = [test.partition("::")[2] for test in suite.listed_tests(self.name)]
         kept = [name for name in names if not (suite.without and suite.without in name)]
         # A collection error here would keep every other test from running.
         return [RankTest.from_parent(self, name=name) for name in (kept if names else [_UNLISTED])]

@@ -1,4 +1,4 @@
-"""Other releases of MXNet and NumPy, which `make test` installs. Put one on PYTHONPATH to select it."""
+"""Paddle, and other MXNets and NumPys, which `make test` installs. Put one on PYTHONPATH to select it."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,7 @@ _VENV = _TESTS.parent / ".venv"
 
 MXNET2 = _VENV / "mxnet2"
 NUMPY2 = _VENV / "numpy2"
+PADDLE = _VENV / "paddle"
 NO_MXNET = _TESTS / "support" / "without_mxnet"
 
 

@@ -23,6 +23,12 @@ def check_allreduce():
     assert_equal(hvd.allreduce(own(64).bfloat16(), op=hvd.Min), stacked(64).min(0), torch.bfloat16)
 
 
+def check_compression():
+    wire, context = hvd.Compression.fp16.compress(own(9))
+    assert_equal(wire, sample(RANK, 9), torch.float16)
+    assert_equal(hvd.Compression.fp16.decompress(hvd.allreduce(wire, op=hvd.Sum), context), total(9))
+
+
 def check_the_other_collectives():
     assert_equal(hvd.broadcast(own(31), 1), sample(1, 31))
     assert_equal(hvd.allgather(own((RANK + 1, 2))), np.concatenate([sample(r, (r + 1, 2)) for r in RANKS]))

@@ -1,0 +1,92 @@
+"""Every patch to Paddle and every private name of Paddle's, as seen in 3.3.1.
+
+The patches are listed in docs/architecture.md.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.distributed import parallel
+
+from kvstore_hvd.hook.paddle_sampler import job_ranks, share_the_data
+
+
+@functools.cache
+def wrap_backward(around: Callable[[], AbstractContextManager[None]]) -> None:
+    """Paddle's own hook for the end of backward also runs after a nested pass, and never after an error."""
+    original = core.eager.run_backward
+
+    def run_backward(*arguments: Any, **options: Any) -> Any:
+        with around():
+            return original(*arguments, **options)
+
+    core.eager.run_backward = run_backward
+
+
+def report_the_jobs_ranks() -> None:
+    """Scripts ask `get_world_size()` whether to wrap their model, and `get_rank()` whether to save it."""
+    original = parallel._get_global_parallel_env
+    parallel._get_global_parallel_env = lambda: own if (own := original()).world_size > 1 else job_ranks()
+    share_the_data(paddle.io)
+
+
+def after_accumulation(weight: Any, callback: Callable[[], None]) -> None:
+    """A public hook runs before the gradient is stored."""
+    weight._register_backward_hook(callback)
+
+
+def set_gradient(weight: Any, gradient: Any) -> None:
+    """`grad =` would copy it, and refuse another type or storage."""
+    weight.grad_ = gradient
+    weight._unset_fake_empty()  # or after clear_grad(), the next pass would replace it instead of adding
+
+
+def empty_like(tensor: Any) -> Any:
+    """The public function allocates on the current device, and takes twice as long."""
+    return paddle._C_ops.empty_like(tensor.detach(), tensor.dtype, tensor.place)
+
+
+def has_values(tensor: Any) -> bool:
+    """Not so under LazyGuard, nor for a tokenizer's vocabulary."""
+    return tensor.is_dense() and tensor._is_initialized()
+
+
+def is_persistable(owner: Any, buffer_name: str) -> bool:
+    return buffer_name not in owner._non_persistable_buffer_names_set
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    groups = optimizer._param_groups
+    return [each for group in groups for each in group["params"]] if isinstance(groups[0], dict) else groups
+
+
+def schedule_of(optimizer: Any) -> Any:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def create_states(optimizer: Any, parameters: list[Any]) -> None:
+    """Paddle waits for the first step, and only then takes what `set_state_dict` was given, by name."""
+    optimizer._accumulators_holder = {}
+    with paddle.no_grad():
+        optimizer._create_accumulators(
+            paddle.base.framework.default_main_program().global_block(), parameters
+        )
+
+
+def first_states(optimizer: Any, parameters: list[Any]) -> dict[str, Any]:
+    """The `state_dict` that the optimizer had, or will have, before its first step for these."""
+    twin = copy.copy(optimizer)
+    twin._accumulators, twin._already_create_accumulator = defaultdict(dict), set()
+    twin._master_weights, twin._opti_name_list = {}, []
+    with paddle.utils.unique_name.guard():  # the real states must keep the names that a file has for them
+        create_states(twin, parameters)
+    return twin.state_dict()

@@ -1,0 +1,182 @@
+"""DataParallel: tells a replica when backward writes a gradient, and when it ends."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
+from kvstore_hvd.log import logger
+from kvstore_hvd.paddle import compat
+from kvstore_hvd.paddle.arrays import ARRAYS
+from kvstore_hvd.paddle.gradients import Gradients
+from kvstore_hvd.paddle.layers import Contents
+from kvstore_hvd.runtime import session
+from kvstore_hvd.training.eager_replica import EagerReplica
+from kvstore_hvd.training.exchange import Exchange
+
+
+class DataParallel(paddle.DataParallel):
+    """Takes the place of `paddle.DataParallel`: when `backward()` returns, gradients are the ranks' averages.
+
+    All ranks start from the parameters and buffers of the lowest. `comm_buffer_size` is the size of a
+    bucket in MiB, and `group` a ProcessSet. `strategy` and `last_comm_buffer_size` have no effect.
+    """
+
+    def __init__(
+        self,
+        layers: Any,
+        strategy: Any = None,
+        comm_buffer_size: float = 4,
+        last_comm_buffer_size: float = 1,
+        find_unused_parameters: bool = False,
+        group: ProcessSet | None = None,
+    ) -> None:
+        if not isinstance(layers, paddle.nn.Layer) or isinstance(layers, paddle.DataParallel):
+            raise TypeError(f"DataParallel wraps a plain paddle.nn.Layer, not a {type(layers).__name__}.")
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("DataParallel needs dynamic mode. Call paddle.disable_static() first.")
+        if not isinstance(group, (ProcessSet, type(None))):
+            raise TypeError(f"group must be a kvstore_hvd.ProcessSet, not a {type(group).__name__}.")
+        if not 0 <= comm_buffer_size < math.inf:
+            raise ValueError(f"comm_buffer_size must be 0 or more MiB, not {comm_buffer_size}.")
+        # The base class gives no_sync() and the state_dict. Its constructor would use Paddle's own exchange.
+        paddle.nn.Layer.__init__(self, f"{layers.full_name()}_data_parallel")
+        self._layers, self.group = layers, group
+        self.find_unused_parameters, self.grad_need_sync = find_unused_parameters, True
+        session.start()
+        ranks = (group or global_process_set).communicator
+        exchange = Exchange("DataParallel", ranks, ARRAYS, prescale=1 / ranks.size)
+        self._hooks = _Hooks(layers, exchange, int(comm_buffer_size * 2**20)) if ranks.size > 1 else None
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError(
+                "DataParallel cannot be compiled. Pass the layer to to_static(), and wrap that."
+            )
+        outputs = self._layers(*inputs, **named)
+        if self._hooks and paddle.is_grad_enabled():
+            self._hooks.after_forward(outputs, self.grad_need_sync, self.find_unused_parameters)
+        return outputs
+
+
+class _Backward(threading.local):
+    depth = 0  # recomputing runs a backward pass within another
+
+    def __init__(self) -> None:
+        self.reached: set[_Hooks] = set()
+
+
+_backward = _Backward()
+_numbers = itertools.count()
+_all_hooks: weakref.WeakSet[_Hooks] = weakref.WeakSet()
+
+
+@contextmanager
+def _around_backward() -> Iterator[None]:
+    if _backward.depth == 0:
+        _backward.reached = set()
+    _backward.depth += 1
+    try:
+        yield
+    except BaseException as error:
+        for hooks in _backward.reached if _backward.depth == 1 else ():
+            hooks.replica.sums.abandon(error)
+        raise
+    finally:
+        _backward.depth -= 1
+    if _backward.depth == 0:
+        reached, _backward.reached = _backward.reached, set()
+        for hooks in [each for each in sorted(reached, key=lambda each: each.number) if each.close()]:
+            hooks.replica.finish(hooks.may_be_unused)
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, paddle.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(each)
+
+
+def _on_gradient(reference: Callable[[], _Hooks | None], key: str) -> None:
+    if hooks := reference():
+        hooks.on_gradient(key)
+
+
+class _Hooks:
+    """A backward pass exchanges if it is the first after a forward pass, or comes through one's outputs."""
+
+    def __init__(self, layer: Any, exchange: Exchange, bucket_bytes: int) -> None:
+        self._layer, contents = layer, Contents(layer)
+        self._weights, self._by_key = contents.weights, {each.key: each for each in contents.weights}
+        self._unhooked = {each.key: weight for each, weight in contents.weights.items()}
+        gradients = Gradients(contents.weights)
+        self.replica = EagerReplica(exchange, contents.table, gradients, bucket_bytes, contents.unsaved)
+        self.number, self._forwards = next(_numbers), 0
+        for older in _all_hooks:  # one that this replaces may be collected on some ranks only
+            older.stand_down()
+        _all_hooks.add(self)
+        self._exchanges = self.may_be_unused = False
+        compat.wrap_backward(_around_backward)
+        self._hook_trained()
+
+    def __deepcopy__(self, memo: object) -> None:
+        return None  # a copy of the model, such as one for averaged weights, is its rank's own
+
+    def after_forward(self, outputs: Any, exchanges: bool, may_be_unused: bool) -> None:
+        self._exchanges, self.may_be_unused = exchanges, may_be_unused
+        self._hook_trained()
+        self._forwards += 1
+        if self._forwards & (self._forwards - 1) == 0:
+            self._look_for_new_parameters()
+        if exchanges:
+            self.replica.before_pass()
+            for output in _tensors_in(outputs):
+                if not (output.stop_gradient or output.is_leaf):
+                    output.register_hook(self._on_output)
+
+    def stand_down(self) -> None:
+        self._exchanges = False
+
+    def close(self) -> bool:
+        """Returns whether this pass exchanges. It may pass through a frozen model, as a GAN's does."""
+        exchanges = self._exchanges and not all(each.stop_gradient for each in self._weights.values())
+        if exchanges:
+            self.stand_down()
+            self.replica.close()
+        return exchanges
+
+    def _hook_trained(self) -> None:
+        """A frozen parameter takes no hook. Hooks cannot be removed, so they hold this object weakly."""
+        for key in [key for key, weight in self._unhooked.items() if not weight.stop_gradient]:
+            compat.after_accumulation(
+                self._unhooked.pop(key), functools.partial(_on_gradient, weakref.ref(self), key)
+            )
+
+    def _on_output(self, _: Any) -> None:
+        if _backward.depth:  # not so in paddle.grad()
+            self._exchanges = True
+            _backward.reached.add(self)
+
+    def on_gradient(self, key: str) -> None:
+        _backward.reached.add(self)
+        self.replica.sums.written(self._by_key[key], send=self._exchanges and _backward.depth > 0)
+
+    def _look_for_new_parameters(self) -> None:
+        known = set(map(id, self._weights.values()))
+        for name, weight in self._layer.named_parameters():
+            if not (id(weight) in known or weight.stop_gradient or getattr(weight, "no_sync", False)):
+                logger.warning(
+                    f"Parameter '{name}' was added after {self.replica.exchange.space.label} was made, so "
+                    "its gradient is not averaged. Wrap the layer again."
+                )
+                return

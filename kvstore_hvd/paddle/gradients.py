@@ -1,0 +1,48 @@
+"""Reads and replaces the gradients of a Layer's parameters. This is a `Gradients` for `training`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from kvstore_hvd.collectives import paddle_tensors
+from kvstore_hvd.paddle import compat
+from kvstore_hvd.training.backward import SPARSE
+from kvstore_hvd.training.parameters import Parameter
+
+
+class Gradients:
+    def __init__(self, weights: dict[Parameter, Any]) -> None:
+        self._weights = weights
+
+    def is_frozen(self, parameter: Parameter) -> bool:
+        return parameter not in self._weights or self._weights[parameter].stop_gradient
+
+    def form_of(self, parameter: Parameter) -> str | None:
+        if parameter not in self._weights or (gradient := self._weights[parameter].grad) is None:
+            return None
+        return SPARSE if gradient.is_selected_rows() else paddle_tensors.type_name(gradient.dtype)
+
+    def read(self, parameter: Parameter, form: str) -> Any:
+        weight = self._weights[parameter]
+        gradient = weight.grad
+        if gradient is not None and gradient.is_dense():
+            if paddle_tensors.type_name(gradient.dtype) != form:
+                gradient = gradient.detach().astype(form)
+            return paddle_tensors.row_major(gradient)
+        if form == SPARSE:
+            no_rows = np.empty(0, np.int64), np.empty((0, *weight.shape[1:]), np.float32)
+            return paddle_tensors.from_rows(*no_rows, weight) if gradient is None else gradient
+        dense = paddle.zeros_like(weight, form)
+        if gradient is not None and gradient.rows():
+            ids, rows = (paddle.to_tensor(a, place=weight.place) for a in paddle_tensors.rows_of(gradient))
+            dense = paddle.index_add(dense.astype(rows.dtype), ids, 0, rows).astype(form)
+        return dense
+
+    def addresses(self, dense: list[Any]) -> list[int]:
+        return [each.data_ptr() or 0 for each in dense]
+
+    def replace(self, parameter: Parameter, gradient: Any) -> None:
+        compat.set_gradient(self._weights[parameter], gradient)

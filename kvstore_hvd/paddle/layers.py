@@ -1,0 +1,45 @@
+"""Describes a Layer's parameters and buffers to `training`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kvstore_hvd.paddle import arrays, compat
+from kvstore_hvd.training.parameters import Parameter, Role, Table
+
+
+class Contents:
+    """Each tensor once, by its name in the `state_dict`. One that is marked `no_sync` is its rank's own."""
+
+    def __init__(self, layer: Any) -> None:
+        self.weights: dict[Parameter, Any] = {}
+        self.unsaved: list[Parameter] = []  # buffers that are no part of the model's state, such as caches
+        saved, seen = [], set()
+        for path, owner in layer.named_sublayers(include_self=True):
+            parameters = dict(owner.named_parameters(include_sublayers=False))
+            for name, tensor in (*parameters.items(), *owner.named_buffers(include_sublayers=False)):
+                if id(tensor) in seen or getattr(tensor, "no_sync", False):
+                    continue
+                seen.add(id(tensor))
+                entry = Parameter(f"{path}.{name}" if path else name, _reader(owner, name, tensor))
+                if name not in parameters and not compat.is_persistable(owner, name):
+                    self.unsaved.append(entry)
+                    continue
+                saved.append(entry)
+                if name in parameters:
+                    self.weights[entry] = tensor
+                # Paddle's own layers keep theirs in frozen parameters, such as BatchNorm's `_mean`.
+                is_state = name not in parameters or (tensor.stop_gradient and name.startswith("_"))
+                if is_state and entry.values() and arrays.is_float(tensor):
+                    entry.role = Role.STATISTIC
+        self.table = Table(saved)
+
+
+def _reader(owner: Any, name: str, first: Any) -> Any:
+    """Assigning to a buffer replaces its tensor."""
+
+    def values() -> list[Any] | None:
+        tensor = getattr(owner, name, first)
+        return [tensor] if tensor is not None and compat.has_values(tensor) else None
+
+    return values

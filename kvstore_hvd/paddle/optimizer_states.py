@@ -1,0 +1,122 @@
+"""The states of Paddle's optimizers and scalers, as values that another process can take.
+
+Paddle names a state after its parameter, with numbers that count what the process has built before. So states
+pair up by the position of their parameter in the optimizer instead.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from kvstore_hvd.paddle import compat
+
+_SCHEDULE, _MASTERS = "LR_Scheduler", "master_weights"
+_SERIAL_NUMBER = re.compile(r"_\d+(?=_|$)")
+_Slot = tuple[int, str]  # a parameter's position, and the kind of state
+
+
+def states_of(holder: Any) -> OptimizerStates | ScalerStates:
+    if isinstance(holder, paddle.amp.AmpScaler):
+        return ScalerStates(holder)
+    if not isinstance(holder, paddle.optimizer.Optimizer):
+        raise ValueError(f"Pass one of Paddle's optimizers or a GradScaler, not a {type(holder).__name__}.")
+    if isinstance(holder, paddle.optimizer.LBFGS) or hasattr(holder, "inner_optimizer"):
+        raise ValueError(f"{type(holder).__name__} cannot restore all its own states. Use another optimizer.")
+    return OptimizerStates(holder)
+
+
+def on_host(state_dict: Any) -> Any:
+    """A copy, with NumPy's arrays for Paddle's."""
+    if isinstance(state_dict, Mapping):
+        return {name: on_host(value) for name, value in state_dict.items()}
+    return np.array(state_dict) if isinstance(state_dict, (paddle.Tensor, np.ndarray)) else state_dict
+
+
+class ScalerStates:
+    def __init__(self, scaler: Any) -> None:
+        self._scaler = scaler
+
+    def state(self) -> Any:
+        return self._scaler.state_dict()
+
+    def restore(self, state: Any, origin: str) -> None:
+        if state:  # a scaler that is switched off has none
+            self._scaler.load_state_dict(state)
+
+
+class OptimizerStates:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._parameters = compat.parameters_of(optimizer)
+        self._names = [each.name for each in self._parameters]
+
+    def state(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        return {
+            "optimizer": type(optimizer).__name__,
+            "parameters": self._names,
+            "learning_rate": float(optimizer.get_lr()),
+            "states": on_host(optimizer.state_dict()),
+        }
+
+    def restore(self, state: dict[str, Any], origin: str) -> None:
+        optimizer, values = self._optimizer, self.fitted(state, origin)
+        compat.create_states(
+            optimizer, [self._parameters[position] for position in sorted({p for p, _ in values})]
+        )
+        for slot, tensor in _by_slot(optimizer.state_dict(), self._names).items():
+            tensor.set_value(values[slot])
+        if schedule := compat.schedule_of(optimizer):
+            schedule.set_state_dict(state["states"][_SCHEDULE])
+        else:
+            optimizer.set_lr(state["learning_rate"])
+
+    def fitted(self, state: dict[str, Any], origin: str) -> dict[_Slot, Any]:
+        """The values that the states are to get. It changes nothing, and raises if `state` does not fit."""
+        optimizer = self._optimizer
+        theirs = _describe(state["optimizer"], state["parameters"], _SCHEDULE in state["states"])
+        own = _describe(type(optimizer).__name__, self._names, bool(compat.schedule_of(optimizer)))
+        if theirs != own:
+            raise ValueError(
+                f"{origin} has the states of {theirs}, but this is {own}. Make the same optimizer."
+            )
+        given = _by_slot(state["states"], state["parameters"])
+        # A state that exists only here goes back to its first value.
+        positions = {position for position, _ in (*given, *_by_slot(optimizer.state_dict(), self._names))}
+        first = compat.first_states(optimizer, [self._parameters[each] for each in sorted(positions)])
+        values = _by_slot(first, self._names)
+        for (position, kind), value in given.items():
+            expected = values.get((position, kind))
+            if expected is None or tuple(expected.shape) != value.shape:
+                raise ValueError(
+                    f"{origin} has a state '{kind}' of shape {value.shape}, which does not fit parameter "
+                    f"'{self._names[position]}'. Make the same model and optimizer."
+                )
+        return values | given
+
+
+def _describe(optimizer: str, names: Sequence[str], scheduled: bool) -> str:
+    return f"{optimizer} for {len(names)} parameters, {'with' if scheduled else 'without'} a schedule"
+
+
+def _by_slot(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[_Slot, Any]:
+    positions = {name: position for position, name in enumerate(names)}
+    masters = {f"{name}_master weight": value for name, value in state_dict.get(_MASTERS, {}).items()}
+    slots = {}
+    for key, value in {**state_dict, **masters}.items():
+        owner = key
+        while owner and owner not in positions:
+            owner = owner.rpartition("_")[0]
+        if owner:
+            slots[positions[owner], _SERIAL_NUMBER.sub("", key[len(owner) :]).lstrip("_")] = value
+        elif key not in (_SCHEDULE, _MASTERS):
+            raise ValueError(
+                f"The optimizer's state '{key}' is for none of its parameters. If it was loaded from a file, "
+                "build the model as it was built then."
+            )
+    return slots

@@ -1,0 +1,186 @@
+"""The step of a framework without an engine: gradients are averaged while backward runs.
+
+    during backward   a bucket leaves as soon as backward has written all its gradients
+    at its end        the other buckets leave, with zeros for what is missing, and the ranks poll
+    after the poll    what the buckets did not carry follows, and the averages replace the gradients
+
+Ranks may write different gradients, in any order, so the buckets follow only from earlier polls. The first
+pass has none. Sums go to new arrays: backward may still read a gradient's memory, or add to it again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from kvstore_hvd.collectives.communicator import Prepared
+from kvstore_hvd.collectives.handle import Handle
+from kvstore_hvd.collectives.tally import Tally
+from kvstore_hvd.control.names import describe_ranks
+from kvstore_hvd.control.operation import CPU, DType
+from kvstore_hvd.training.exchange import Exchange
+from kvstore_hvd.training.parameters import Parameter, Table
+
+SPARSE = "sparse"
+_UNUSED, _FROZEN = "unused", "frozen"
+
+
+class Gradients(Protocol):
+    """A form is SPARSE, or the name of a dense gradient's type."""
+
+    def is_frozen(self, parameter: Parameter) -> bool: ...
+    def form_of(self, parameter: Parameter) -> str | None:
+        """None if it has no gradient."""
+
+    def read(self, parameter: Parameter, form: str) -> Any:
+        """Its gradient in this form and in row-major order, or zeros if it has none."""
+
+    def addresses(self, dense: list[Any]) -> list[int]: ...
+    def replace(self, parameter: Parameter, gradient: Any) -> None: ...
+
+
+class _Bucket:
+    start: Prepared
+    layout: object = None  # which `start` is for
+
+    def __init__(self, number: int, members: list[Parameter]) -> None:
+        self.name, self.members = f"bucket {number}", members
+        self.label = members[0].label + (f" to '{members[-1].name}'" if members[1:] else "")
+        self.reset()
+
+    def reset(self) -> None:
+        self.awaited = set(self.members)
+        self.sums: Handle | None = None
+        self.averages: list[Any] = []
+
+
+class BackwardSums:
+    """A pass calls `written` for each gradient, and then `close` and `wait`."""
+
+    def __init__(self, exchange: Exchange, table: Table, gradients: Gradients, bucket_bytes: int) -> None:
+        self._exchange, self._table, self._gradients = exchange, table, gradients
+        self._bucket_bytes = bucket_bytes
+        self._written: set[Parameter] = set()  # since the last exchange, so also in passes without one
+        self._outdated: set[Parameter] = set()  # their buckets carry less than they now hold
+        self.plan({})
+
+    def plan(self, forms: dict[Parameter, str]) -> None:
+        """Make buckets for these dense gradients, which must be the same on all ranks."""
+        arrays = self._exchange.arrays
+        self._forms, self._buckets = forms, []
+        filling: dict[object, tuple[list[Parameter], int]] = {}
+        groups = []
+        for each in reversed(self._table.in_layer_order):
+            if each in forms and (values := each.values()):
+                kind = forms[each], arrays.describe(values[0])[1] == CPU
+                members, size = filling.get(kind, ([], self._bucket_bytes))
+                if size >= self._bucket_bytes:
+                    members, size = [], 0
+                    groups.append(members)
+                members.insert(0, each)
+                filling[kind] = members, size + math.prod(values[0].shape) * DType[forms[each]].itemsize
+        self._buckets = [_Bucket(*each) for each in enumerate(groups)]
+        self._bucket_of = {each: bucket for bucket in self._buckets for each in bucket.members}
+
+    def written(self, parameter: Parameter, send: bool) -> None:
+        self._written.add(parameter)
+        if send and (bucket := self._bucket_of.get(parameter)):
+            bucket.awaited.discard(parameter)
+            if bucket.sums:  # by a backward pass within this one, as in recomputing
+                self._outdated.add(parameter)
+            elif not bucket.awaited:
+                self._send(bucket)
+
+    def close(self, note: dict[str, Any]) -> Handle:
+        """It does not wait. The caller's `note` goes into the poll, whose handle this returns."""
+        for bucket in self._buckets:
+            if not bucket.sums:
+                self._send(bucket)
+        idle, left = {}, {}
+        for each in self._table:
+            form = self._gradients.form_of(each)
+            if form is None or each not in self._written:
+                idle[each.key] = _FROZEN if self._gradients.is_frozen(each) else _UNUSED
+            if form and (form != self._forms.get(each) or each in self._outdated):
+                left[each.key] = form
+        name = self._exchange.about("the backward pass")
+        return self._exchange.communicator.internal.poll(name, {"idle": idle, "left": left, **note})
+
+    def abandon(self, cause: BaseException) -> None:
+        """In place of `close`, after backward has raised."""
+        if any(bucket.sums for bucket in self._buckets):
+            self._exchange.space.fail(f"backward() raised {cause!r} after some gradients had left this rank.")
+        for bucket in self._buckets:
+            bucket.reset()
+
+    def wait(self, tally: Tally, may_be_unused: bool) -> None:
+        """A gradient that no rank has written stays as it is."""
+        notes = [note for note, _ in tally.notes]
+        idle = set.intersection(*(set(note["idle"]) for note in notes))
+        self._check_use(tally, {key for note in notes for key in note["idle"]} - idle, may_be_unused)
+        sums = self._collect(self._buckets)
+        late = self._late_forms(notes, idle)
+        dense = {each: form for each, form in late.items() if form != SPARSE}
+        frozen = {key for key in idle if notes[0]["idle"][key] == _FROZEN}
+        forms = {p: form for p, form in self._forms.items() if p.key not in frozen and p not in late} | dense
+        if forms != self._forms:
+            self.plan(forms)
+        again = [bucket for bucket in self._buckets if dense and not dense.keys().isdisjoint(bucket.members)]
+        for bucket in again:
+            self._send(bucket)
+        for each in late:
+            if each not in dense:
+                own = [self._gradients.read(each, SPARSE)]
+                sums[each] = self._exchange.sum_sparse(each.key, own, each.priority, each.label)
+        for each, average in (sums | self._collect(again)).items():
+            if each.key not in idle:
+                self._gradients.replace(each, average)
+        self._written.clear()
+        self._outdated.clear()
+
+    def _send(self, bucket: _Bucket) -> None:
+        own = [self._gradients.read(each, self._forms[each]) for each in bucket.members]
+        arrays, addresses = self._exchange.arrays, self._gradients.addresses
+        bucket.averages = list(map(arrays.empty_like, own))
+        layout = [each.shape for each in own], arrays.describe(own[-1])[1]
+        if layout != bucket.layout:  # scripts may move or resize their parameters
+            bucket.start = self._exchange.prepare_sum(
+                bucket.name, own, bucket.members[0].priority, bucket.label
+            )
+            bucket.layout = layout
+        bucket.sums = bucket.start(addresses(own), addresses(bucket.averages), own + bucket.averages)
+
+    def _collect(self, buckets: Iterable[_Bucket]) -> dict[Parameter, Any]:
+        sums: dict[Parameter, Any] = {}
+        with self._exchange.waiting():
+            for bucket in buckets:
+                assert bucket.sums
+                bucket.sums.wait()
+                sums.update(zip(bucket.members, bucket.averages))
+                bucket.reset()
+        return sums
+
+    def _late_forms(self, notes: list[Any], idle: set[str]) -> dict[Parameter, str]:
+        """For the gradients that must still travel. One stays sparse if it is so on all that have it."""
+        left = {key for note in notes for key in note["left"]} - idle
+        forms = {}
+        for each in [each for each in self._table if each.key in left] if left else ():
+            dense = [form for note in notes if (form := note["left"].get(each.key, SPARSE)) != SPARSE]
+            forms[each] = dense[0] if dense else self._forms.get(each, SPARSE)
+        return forms
+
+    def _check_use(self, tally: Tally, partly_idle: set[str], may_be_unused: bool) -> None:
+        for each in [each for each in self._table if each.key in partly_idle] if partly_idle else ():
+            ranks = dict(tally.on(lambda note, key=each.key: note["idle"].get(key)))  # type: ignore[misc]
+            users = describe_ranks(ranks[None])
+            what = f"In {self._exchange.space.label}, {each.label} has a gradient on {users}"
+            if _FROZEN in ranks:
+                self._exchange.fail(
+                    f"{what} but is frozen on {describe_ranks(ranks[_FROZEN])}. Train the same on every rank."
+                )
+            if not may_be_unused:
+                self._exchange.fail(
+                    f"{what} but none on {describe_ranks(ranks[_UNUSED])}. If the ranks are meant to use "
+                    "different parts of the model, pass find_unused_parameters=True."
+                )

@@ -1,0 +1,78 @@
+"""One rank's copy of a model whose framework has no engine, and whose script runs the optimizer itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kvstore_hvd.collectives.checksums import checksum
+from kvstore_hvd.collectives.tally import Tally
+from kvstore_hvd.training.backward import BackwardSums, Gradients
+from kvstore_hvd.training.broadcasts import send_model
+from kvstore_hvd.training.drift import DriftWatch
+from kvstore_hvd.training.exchange import Exchange
+from kvstore_hvd.training.parameters import Parameter, Role, Table
+
+# A statistic with more elements is likely a constant, such as a mask, and is looked at only now and then.
+_SMALL_STATISTIC = 16384
+
+
+class EagerReplica:
+    """It starts from the lowest rank's values. After a backward pass, call `close` and then `finish`."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        table: Table,
+        gradients: Gradients,
+        bucket_bytes: int,
+        sent_once: Sequence[Parameter] = (),
+    ) -> None:
+        self.exchange, self._table = exchange, table
+        table.adopt_orders(send_model(exchange, [*table, *sent_once], table.own_orders))
+        self.sums = BackwardSums(exchange, table, gradients, bucket_bytes)
+        self._drift = DriftWatch(exchange)
+        self._statistics = [each for each in table if each.role is Role.STATISTIC]
+        self._passes = object()
+        self._begin()
+
+    def _begin(self) -> None:
+        """Also after a join, as the ranks that joined have missed what the others agreed on."""
+        self.exchange.communicator.next_number(self._passes)
+        self.sums.plan({})
+        # Averaging would round those that no rank has changed.
+        self._constants = {each: self._checksum(each) for each in self._statistics}
+
+    def before_pass(self) -> None:
+        if not self.exchange.communicator.calls[self._passes]:
+            self._begin()
+
+    def close(self) -> None:
+        """It does not wait, so that all the models of one backward pass can go first."""
+        self.exchange.check()
+        self._number = number = self.exchange.communicator.next_number(self._passes)
+        rarely = number & (number - 1) == 0
+        changed = [
+            each.key
+            for each, known in self._constants.items()
+            if (values := each.values())
+            and (rarely or math.prod(values[0].shape) <= _SMALL_STATISTIC)
+            and self._checksum(each) != known
+        ]
+        self._vote = self.sums.close({"changed": changed})
+
+    def finish(self, may_be_unused: bool) -> None:
+        exchange = self.exchange
+        with exchange.waiting():
+            tally: Tally = self._vote.wait()
+        self.sums.wait(tally, may_be_unused)
+        if changed := {key for note, _ in tally.notes for key in note["changed"]}:
+            self._constants = {p: known for p, known in self._constants.items() if p.key not in changed}
+        if moving := [v for each in self._statistics if each not in self._constants and (v := each.values())]:
+            with exchange.waiting():
+                exchange.average("the running statistics", moving)
+        if self._number > 1:  # the script updates after a pass, so only the next one shows the result
+            self._drift.after_step(lambda: list(self._table))
+
+    def _checksum(self, statistic: Parameter) -> int | None:
+        return checksum(values[0]) if (values := statistic.values()) else None

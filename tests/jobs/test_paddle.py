@@ -1,0 +1,42 @@
+"""Paddle's front end, with no MXNet."""
+
+import re
+import sys
+
+from support.jobs import TESTS, run_hvdrun, run_job
+from support.suites import Suite
+from support.versions import NO_MXNET, PADDLE, using
+
+FILES = sorted(path.name for path in (TESTS / "ranks").glob("test_paddle_*.py"))
+ENV = using(PADDLE, NO_MXNET)
+
+# On a host of its own, as Paddle's rendezvous listens on every interface.
+test_two_ranks = Suite(FILES, hosts=(2,), apart=True, env=ENV)
+test_three_ranks = Suite(FILES, hosts=(3,), apart=True, env=ENV)
+
+
+def test_the_example_learns_the_digits_with_identical_replicas():
+    job = run_hvdrun(
+        ["-np", 2, sys.executable, TESTS.parent / "examples/paddle_digits.py"], env=ENV, deadline=120
+    )
+    assert job.status == 0 and "kvstore_hvd rank" not in job.output, job.output
+    assert float(re.findall(r"held-out accuracy ([\d.]+)%", job.output)[-1]) >= 95, job.output
+    assert "the replicas are identical on 2 rank(s)" in job.output
+
+
+def test_paddles_sampler_warns_until_the_script_has_joined_the_job():
+    program = """if True:
+        from paddle.io import DistributedBatchSampler
+        before = list(DistributedBatchSampler(range(4), 2))
+        import kvstore_hvd as hvd
+        hvd.init()
+        assert before == [[0, 1], [2, 3]]
+        assert list(DistributedBatchSampler(range(4), 2)) == [before[hvd.rank()]]
+    """
+    job = run_job(["-c", program], env=ENV)
+    assert job.status == 0 and job.output.count("gives every rank all the data") == 2, job.output
+
+
+def test_without_paddle_the_import_says_what_to_install():
+    job = run_job(["-c", "import sys; sys.modules['paddle'] = None; import kvstore_hvd.paddle"], mpi=None)
+    assert job.status and "pip install 'kvstore-hvd[paddle]'" in job.output

@@ -1,0 +1,150 @@
+"""What DataParallel says when the ranks disagree or stall, and what it shows of its work."""
+
+import time
+
+import paddle
+import pytest
+from paddle import nn
+
+import kvstore_hvd as hvd
+from kvstore_hvd.log import logger
+from kvstore_hvd.paddle import DataParallel
+from support.paddle_training import (
+    RANK,
+    SIZE,
+    SMALL_BUCKETS,
+    assert_identical,
+    features,
+    mlp,
+    plain_backward,
+    train,
+)
+from support.reinit import initialized, meet
+from support.timelines import read_timeline
+
+OTHERS = "rank 0" if SIZE == 2 else "ranks 0, 2"
+
+
+@pytest.fixture(autouse=True)
+def own_job():
+    hvd.shutdown()
+    yield
+    hvd.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        (
+            lambda: nn.Linear(6, 4),
+            r"'bias' is float32 of shape \(3,\) .* but float32 of shape \(4,\) .* rank 1",
+        ),
+        (lambda: nn.Linear(6, 3, bias_attr=False), f"'bias' is .* on {OTHERS} but missing on rank 1"),
+        (lambda: nn.Linear(6, 3).to(dtype="float64"), "but float64 .* on rank 1"),
+    ],
+    ids=["shape", "missing", "type"],
+)
+def test_different_models_are_refused(odd, message):
+    with pytest.raises(hvd.CollectiveError, match=message):
+        DataParallel(odd() if RANK == 1 else nn.Linear(6, 3))
+
+
+@pytest.mark.parametrize("first_odd_step", [0, 2])
+def test_a_parameter_that_is_frozen_on_one_rank_is_named(first_odd_step):
+    layer = mlp()
+    model = train(DataParallel(layer, find_unused_parameters=True), steps=range(first_odd_step))
+    layer[2].bias.trainable = RANK != 1
+    for _ in range(2):  # the failure is final
+        with pytest.raises(
+            hvd.CollectiveError, match=f"'2.bias' has a gradient on {OTHERS} but is frozen on rank 1"
+        ):
+            train(model)
+
+
+def test_a_parameter_that_one_rank_leaves_unused_is_named():
+    layer = nn.Linear(6, 3)
+    model = train(DataParallel(layer))
+    output = model(features(RANK, 0))
+    with pytest.raises(hvd.CollectiveError, match=r"'weight' .* none on rank 1.*find_unused_parameters=True"):
+        (layer.bias if RANK == 1 else output).sum().backward()
+
+
+def test_an_error_in_backward_comes_through_and_is_final_once_gradients_have_left():
+    def run_and_fail(layer):
+        x = features(RANK, 0)
+        x.stop_gradient = False
+        hidden = x * 2
+        output = model(hidden)
+        (hidden if layer == "first" else output).register_hook(lambda _: 1 / 0)
+        with pytest.raises(Exception, match="division by zero"):
+            output.sum().backward()
+
+    model = train(DataParallel(mlp(), **SMALL_BUCKETS))
+    run_and_fail("last")
+    assert_identical(train(model))
+    run_and_fail("first")
+    with pytest.raises(hvd.CollectiveError, match="division by zero"):
+        train(model)
+
+
+def train_at_unequal_rates(steps):
+    model = DataParallel(mlp())
+    train(model, optimizer=paddle.optimizer.SGD(0.1 + (RANK == 1), model.parameters()), steps=range(steps))
+
+
+def test_replicas_that_drift_apart_give_one_warning():
+    with initialized({}) as warnings:
+        train_at_unequal_rates(6)
+    assert len(warnings) == (RANK == 0)
+    for warning in warnings:
+        assert "After step 1 of DataParallel" in warning and "'0.bias'" in warning and "rank 1" in warning
+
+
+def test_the_replica_check_can_be_an_error():
+    with initialized({"KVSTORE_HVD_CHECK_REPLICAS": 2}):
+        train(DataParallel(mlp()))
+        with pytest.raises(hvd.CollectiveError, match="After step 2: The replicas differ"):
+            train_at_unequal_rates(3)
+
+
+def test_a_parameter_that_came_too_late_is_named():
+    with initialized({}) as warnings:
+        layer = mlp()
+        model = DataParallel(layer)
+        layer.add_sublayer("head", nn.Linear(3, 1))
+        plain_backward(model, RANK, 0, 1)
+    assert ["'head.weight' was added after" in warning for warning in warnings] == [True]
+
+
+def test_a_stall_names_the_parameters_and_the_late_rank(world, tmp_path, monkeypatch):
+    reported = world.bcast(tmp_path) / "reported"
+    monkeypatch.setattr(logger, "callHandlers", lambda record: reported.write_text(record.getMessage()))
+    with initialized({"HOROVOD_STALL_CHECK_TIME_SECONDS": 0.5}):
+        model = train(DataParallel(mlp()), steps=[0])
+        while RANK == 1 and not reported.exists():
+            time.sleep(0.05)
+        assert_identical(train(model, steps=[1]))
+    report = reported.read_text()
+    assert "parameter '0.weight' to '4.bias' of DataParallel" in report and "rank 1" in report
+
+
+def test_the_timeline_shows_each_bucket_on_each_rank(world, tmp_path):
+    path = world.bcast(tmp_path) / "timeline.json"
+    with initialized({"HOROVOD_TIMELINE": path}):
+        train(DataParallel(mlp()))
+    meet(world)
+    rows, _ = read_timeline(path)
+    assert {rank for title, rank in rows if "'0.weight' to '4.bias'" in title} == set(range(SIZE))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"layers": mlp}, "not a function"),
+        ({"group": [0]}, "ProcessSet"),
+        ({"comm_buffer_size": -1}, "0 or more"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        DataParallel(**{"layers": mlp(), **arguments})
