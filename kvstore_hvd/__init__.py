@@ -11,6 +11,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Adasum",
     "Average",
+    "Checkpoint",
+    "CheckpointError",
     "CollectiveError",
     "Compression",
     "DistributedOptimizer",
@@ -94,6 +96,8 @@ _NEED_MXNET = (
 _ELSEWHERE = {
     "broadcast_optimizer_state": "front_ends",
     "broadcast_parameters": "front_ends",
+    "Checkpoint": "training.checkpoint",
+    "CheckpointError": "errors",
     "check_replicas": "training.drift",
 }
 
@@ -170,12 +174,14 @@ if TYPE_CHECKING:
         stop_timeline,
         synchronize,
     )
+    from kvstore_hvd.errors import CheckpointError
     from kvstore_hvd.front_ends import broadcast_optimizer_state, broadcast_parameters
     from kvstore_hvd.mx.api import (
         DistributedOptimizer,
         DistributedTrainer,
         SyncBatchNorm,
     )
+    from kvstore_hvd.training.checkpoint import Checkpoint
     from kvstore_hvd.training.drift import check_replicas
 else:
     # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -3,3 +3,7 @@
 
 class CollectiveError(RuntimeError):
     """An exchange failed, or the job cannot start. MXNet arrays report the same as MXNetError."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved, is damaged, or does not fit the job. Every rank gets it."""

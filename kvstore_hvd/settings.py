@@ -120,6 +120,13 @@ class Settings:
     stall_shutdown_seconds: float = _variable(
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", _real(10**9, "seconds"), 0.0
     )
+    grace_seconds: float = _variable("KVSTORE_HVD_GRACE_SECONDS", _real(10**6, "seconds"), 30.0, agreed=False)
+    interrupt_seconds: float = _variable(
+        "KVSTORE_HVD_INTERRUPT_SECONDS", _real(10**6, "seconds"), 3.0, agreed=False
+    )
+    clean_up_seconds: float = _variable(
+        "KVSTORE_HVD_CLEAN_UP_SECONDS", _real(10**6, "seconds"), 2.0, agreed=False
+    )
     timeline: str = _variable("HOROVOD_TIMELINE", str, "", agreed=False)
     timeline_mark_cycles: bool = _variable("HOROVOD_TIMELINE_MARK_CYCLES", _switch, False, agreed=False)
     log_level: str = _variable("HOROVOD_LOG_LEVEL", _log_level, "warning", agreed=False)

@@ -13,6 +13,7 @@ from kvstore_hvd.mx.store import Horovod
 from kvstore_hvd.mx.watch import watch_of
 from kvstore_hvd.training.broadcasts import Deferred, Item, broadcast_states, broadcast_values
 from kvstore_hvd.training.parameters import Table
+from kvstore_hvd.training.replica import Replica
 
 
 def broadcast_parameters(pairs: list[tuple[str, Any]], root_rank: int, prefix: str | None) -> None:
@@ -35,14 +36,19 @@ def _item(name: str, value: Any) -> Item:
 
 
 def broadcast_optimizer_state(trainer_or_module: Any, root_rank: int) -> None:
+    broadcast_states(*states_of(trainer_or_module), root_rank)
+
+
+def states_of(trainer_or_module: Any) -> tuple[Any, Replica | None]:
+    """An `OptimizerStates` or its replica's `Update`, and the replica that steps by it."""
     holder = getattr(compat.InsideModule(trainer_or_module), "current_bucket", trainer_or_module)
     if isinstance(holder, Horovod):
         replica = holder.stored.replica and holder.replica()
     else:
         replica = getattr(compat.attached(holder), "replica", None)
     if replica:
-        return broadcast_states(replica.optimizer, replica, root_rank)
-    updaters = compat.updaters_of(holder)
+        return replica.optimizer, replica
+    updaters = [holder] if isinstance(holder, mx.optimizer.Updater) else compat.updaters_of(holder)
     if not all(hasattr(updater, "get_states") for updater in updaters):
         raise ValueError(
             "Pass a Trainer, a Module after init_optimizer(), or a store after set_optimizer(). "
@@ -51,4 +57,4 @@ def broadcast_optimizer_state(trainer_or_module: Any, root_rank: int) -> None:
     trainer = compat.InsideTrainer(holder) if isinstance(holder, mx.gluon.Trainer) else None
     if isinstance(updaters[0].optimizer, DistributedOptimizer):
         replica = updaters[0].optimizer.replica
-    return broadcast_states(OptimizerStates(lambda: updaters, Table(), trainer), replica, root_rank)
+    return OptimizerStates(lambda: updaters, Table(), trainer), replica

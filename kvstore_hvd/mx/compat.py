@@ -141,6 +141,10 @@ class InsideModule(_Inside):
     on_store = _member("_update_on_kvstore")
     updater = _member("_updater")
     states_to_load = _member("_preload_opt_states")
+    weight_names = _member("_param_names")
+    aux_names = _member("_aux_names")
+    host_weights = _member("_arg_params")
+    host_aux = _member("_aux_params")
     # Of a BucketingModule.
     current_bucket = _member("_curr_module")
     default_bucket = property(lambda self: self.of._buckets[self.of._default_bucket_key])
@@ -161,6 +165,19 @@ is_fresh = attrgetter("_fresh_grad")  # of an array: whether backward has writte
 
 def set_fresh(array: Any, fresh: bool) -> None:
     array._fresh_grad = fresh
+
+
+def params_by_structure(net: Any) -> dict[str, Any]:
+    return net._collect_params_with_prefix()
+
+
+def all_rows_of(sparse_param: Any) -> Any:
+    return sparse_param._reduce()
+
+
+def load_into(param: Any, array: Any) -> None:
+    """As load_parameters does, which also ends a deferred initialization."""
+    param._load_init(array.as_np_ndarray() if mx.is_np_array() or not hasattr(mx, "mod") else array, None)
 
 
 def updaters_of(holder: Any) -> list[Any]:

@@ -2,9 +2,10 @@
 
 import mxnet as mx
 
-from kvstore_hvd.mx import compat, engine, module, trainer  # noqa: F401  # the adapters declare the patches
+from kvstore_hvd.mx import checkpoints, compat, engine, module, trainer  # noqa: F401  # they declare patches
 from kvstore_hvd.mx.store import Horovod
 from kvstore_hvd.mx.sync_batch_norm import register_operator
+from kvstore_hvd.training import saved
 
 
 def install() -> None:
@@ -12,3 +13,4 @@ def install() -> None:
     mx.kv.KVStoreBase.kv_registry["horovod"] = Horovod
     register_operator()
     compat.apply_patches()
+    saved.register(checkpoints.adapt)

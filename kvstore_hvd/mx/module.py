@@ -177,7 +177,9 @@ def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) ->
         ModuleAdapter(module, store.exchange, store).send_weights()
     elif averages and inside.store is None and (exchange := optimizer.open_for_a_model()):
         ModuleAdapter(module, exchange, None, optimizer.averaging.groups)
-    if states:
+    if callable(states):  # left by a checkpoint that was restored earlier
+        states()
+    elif states:
         module.load_optimizer_states(states)
 
 

@@ -31,6 +31,10 @@ Method = Callable[..., Any]
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 
 
+def is_statistic(name: str, param: Any) -> bool:
+    return name.endswith(_STATISTICS) and param.grad_req == "null"
+
+
 class TrainerAdapter:
     def __init__(
         self, trainer: Any, params: Any, exchange: Exchange, store: Horovod | None, groups: int = 0
@@ -64,7 +68,7 @@ class TrainerAdapter:
         values = (
             functools.partial(data_of, param) if dense else functools.partial(self._whole_copy, param, slot)
         )
-        role = Role.STATISTIC if name.endswith(_STATISTICS) and param.grad_req == "null" else Role.WEIGHT
+        role = Role.STATISTIC if is_statistic(name, param) else Role.WEIGHT
         return Parameter(name, values, functools.partial(gradients_of, param), [slot], role)
 
     def _whole_copy(self, param: Any, slot: int) -> list[Any] | None:

@@ -18,7 +18,7 @@ from kvstore_hvd.backends.shared_memory import unlink_mpi_segments
 from kvstore_hvd.control.names import describe_ranks
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import insist
-from kvstore_hvd.process import exits, forks
+from kvstore_hvd.process import exits, forks, signals
 from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.settings import Settings
 
@@ -37,7 +37,9 @@ def start_mpi(job: exits.Job, settle: Callable[[], None]) -> None:
         exits.finalize_mpi_at_exit()  # mpi4py finalizes only what it has started
     exits.install(job)
     forks.install(settle)
-    if MPI.COMM_WORLD.size == 1:
+    if MPI.COMM_WORLD.size > 1:
+        signals.watch()
+    else:
         unlink_mpi_segments()  # Open MPI leaves that to its launcher, and there may be none
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise CollectiveError(

@@ -28,6 +28,7 @@ from kvstore_hvd.settings import Settings
 FROZEN_SECONDS = 600.0  # unless a stall shutdown time is set
 _TICK_SECONDS = 0.1
 _ANSWER_SECONDS = 1.0
+_BLOCKED_SECONDS = 1.0
 _STACK_DEPTH = 12
 
 
@@ -52,7 +53,7 @@ class Watchdog:
         self._beat_at = self._stall_told_at = self._stall_asked_at = -math.inf
         self._batches, self._batches_at = 0, time.monotonic()  # how many have run, and since when
         self._beat: MPI.Request | None = None
-        self._signals = SignalWatch()
+        self._signals = SignalWatch(settings.grace_seconds, settings.interrupt_seconds)
         # The lowest other rank that is asking about a stall. It reports, so this one need not.
         self._lowest_asker = math.inf
         mail.handlers["heartbeat"] = self._hear_heartbeat
@@ -108,10 +109,8 @@ class Watchdog:
             )
 
     def _check_signals(self, now: float, longest_wait: float) -> None:
-        if came := self._signals.overdue(now, longest_wait):
-            self.end_job(
-                f"{came.name} came while this rank was blocked on an exchange. Ending the job.", 128 + came
-            )
+        if overdue := self._signals.overdue(now, longest_wait > _BLOCKED_SECONDS):
+            self.end_job(f"{overdue[1]}. Ending the job.", 128 + overdue[0])
 
     def _check_stall(self, now: float, longest_wait: float) -> None:
         settings, rank = self._settings, self._mail.rank

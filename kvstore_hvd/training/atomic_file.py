@@ -12,8 +12,8 @@ from collections.abc import Iterator
 def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
     """Gives a path to write to. A crash, or several ranks saving at once, never leaves `path` partial."""
     target = os.path.realpath(path)
-    if os.path.exists(target) and not os.path.isfile(target):
-        yield target  # such as /dev/null
+    if os.path.exists(path) and not os.path.isfile(target):
+        yield os.fspath(path)  # such as /dev/null, or a file in memory
         return
     draft = os.path.join(os.path.dirname(target), f".{uuid.uuid4().hex}.partial")
     try:

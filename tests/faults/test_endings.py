@@ -150,7 +150,7 @@ def test_a_signal_ends_a_rank_that_is_blocked_inside_mxnet(mpi, number):
         mark()
     value.wait_to_read()
     """
-    with start_script(mpi, code, prelude=MXNET) as job:
+    with start_script(mpi, code, prelude=MXNET, env={"KVSTORE_HVD_GRACE_SECONDS": 1}) as job:
         ((_, pid),) = marks(job.wait_for("marked"))
         time.sleep(0.5)
         sent = time.time()

@@ -6,7 +6,7 @@ from support.versions import MXNET2, NO_MXNET, NUMPY2, using
 
 NUMPY_SUITES = sorted(path.name for path in (TESTS / "ranks").glob("test_numpy_*.py"))
 ON_BOTH_MXNETS = ["test_mxnet_collectives.py", "test_distributed_trainer.py", "test_resuming.py"]
-ON_MXNET1 = ["test_distributed_optimizer.py", "test_sync_batch_norm.py"]
+ON_MXNET1 = ["test_distributed_optimizer.py", "test_sync_batch_norm.py", "test_checkpoint.py"]
 CHECKING = {"KVSTORE_HVD_CHECK_REPLICAS": 3}
 
 test_two_ranks_without_mxnet = Suite(NUMPY_SUITES, 2, mpi="openmpi", env=using(NO_MXNET, NUMPY2))

@@ -51,6 +51,20 @@ def test_a_trainer_resumes(kind, deferred, tmp_path):
     assert second.learning_rate == trainer.learning_rate < 0.01
 
 
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_a_deferred_net_resumes_from_a_checkpoint(kind, tmp_path):
+    net, resumed = make_net(0), make_net(7 + RANK, deferred=True)
+    trainer, second = (TRAINERS[kind](each.collect_params(), *adam()) for each in (net, resumed))
+    train(net, trainer, range(3))
+    checkpoint = hvd.Checkpoint(tmp_path, net, trainer)
+    checkpoint.save()
+    train(net, trainer, range(3, 7))
+    checkpoint.wait()
+    hvd.Checkpoint(tmp_path, resumed, second).restore()
+    train(resumed, second, range(3, 7))
+    assert_close(weights_of(resumed), weights_of(net), 0)
+
+
 def test_ranks_that_list_the_parameters_in_different_orders():
     def trainer_of(net, order):
         names = sorted(net.collect_params().keys())[::order]

@@ -1,0 +1,198 @@
+"""The checkpoint's folder, errors and stop requests, with a thing that needs no framework."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+import zlib
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import kvstore_hvd as hvd
+from kvstore_hvd.process import signals
+from kvstore_hvd.training.saved import Saved
+
+hvd.init()
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+
+
+class Vector(Saved):
+    kind = "vector"
+
+    def __init__(self, value, length=1000):
+        self.values, self.own = np.full(length, float(value)), b""
+
+    def describe(self):
+        return {"its length": len(self.values)}
+
+    def snapshot(self):
+        return {"raw": self.values.tobytes()}
+
+    def own_snapshot(self):
+        return self.own
+
+    def restore(self, content, own):
+        self.values, self.own = np.frombuffer(content["raw"]), own
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The other ranks get one that they could neither read nor make."""
+    return tmp_path / "runs" / "a" if RANK == 0 else Path(os.devnull, "unseen")
+
+
+def save_up_to(folder, last, **options):
+    vector = Vector(0)
+    checkpoint = hvd.Checkpoint(folder, vector, **options)
+    for step in range(1, last + 1):
+        vector.values[:], vector.own = step, f"{step} on {RANK}".encode()
+        checkpoint.save(step=step)
+    checkpoint.wait()
+    return checkpoint
+
+
+def restored_step(folder):
+    vector = Vector(-1 - RANK)
+    step = hvd.Checkpoint(folder, vector).restore()["step"]
+    assert (vector.values == step).all() and vector.own == f"{step} on {RANK}".encode()
+    return step
+
+
+def numbers(folder):
+    return hvd.broadcast_object(RANK == 0 and [int(name[-6:]) for name in sorted(os.listdir(folder))])
+
+
+@pytest.mark.parametrize(("keep", "left"), [(1, [4]), (2, [3, 4]), (None, [1, 2, 3, 4])])
+def test_the_newest_are_kept(folder, keep, left):
+    assert hvd.Checkpoint(folder, Vector(0)).restore() is None
+    save_up_to(folder, 4, keep=keep)
+    assert numbers(folder) == left and restored_step(folder) == 4
+
+
+def test_training_goes_on_while_the_disk_is_busy(folder):
+    vector, values, go_on = Vector(1), {"best": [np.float32(0.5)], "name": "é"}, threading.Event()
+    checkpoint = hvd.Checkpoint(folder, vector)
+    with mock.patch("os.fsync", side_effect=lambda _: go_on.wait(60)) as fsync:
+        checkpoint.save(**values)
+        vector.values[:], values["best"][0] = 2, 9
+        assert not list(folder.glob("checkpoint-*"))
+        go_on.set()
+        checkpoint.wait()
+    # Two new folders' parents, two files, their folder, and its new name.
+    assert fsync.call_count == (6 if RANK == 0 else 0)
+    assert checkpoint.restore() == {"best": [0.5], "name": "é"} and (vector.values == 1).all()
+
+
+def edit(name, change):
+    return lambda path: (path / name).write_bytes(change((path / name).read_bytes()))
+
+
+DAMAGE = {
+    "0-vector.raw has 10 bytes, not 8000": edit("0-vector.raw", lambda data: data[:10]),
+    "0-vector.raw does not match": edit("0-vector.raw", lambda data: b"\1" + data[1:]),
+    "0-vector.rank1.own is missing": lambda path: (path / "0-vector.rank1.own").unlink(),
+    "manifest.json is missing": lambda path: (path / "manifest.json").unlink(),
+    "manifest.json is not a manifest": edit("manifest.json", lambda data: data[:-20]),
+    "manifest.json does not match": edit(
+        "manifest.json", lambda data: data.replace(b'"step": ', b'"step": 1')
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_one_is_named_and_the_one_before_is_used_and_kept(folder, damage):
+    save_up_to(folder, 2)
+    if RANK == 0:
+        DAMAGE[damage](folder / "checkpoint-000002")
+    checkpoint = hvd.Checkpoint(folder, Vector(0))
+    with mock.patch("kvstore_hvd.log.logger.warning") as warning:
+        assert checkpoint.restore() == {"step": 1}
+    assert RANK or f"checkpoint-000002 is damaged: {damage}" in warning.call_args[0][0]
+    checkpoint.save(step=1)
+    checkpoint.wait()
+    assert numbers(folder) == [1, 3]
+    if RANK == 0:
+        shutil.rmtree(folder / "checkpoint-000003")
+        DAMAGE[damage](folder / "checkpoint-000001")
+    with pytest.raises(hvd.CheckpointError, match=f"(?s)000001 is damaged: {damage}.*There is no other"):
+        checkpoint.restore()
+
+
+def test_the_manifest_is_as_documented_and_may_be_saved_again_by_an_editor(folder):
+    save_up_to(folder, 1)
+    path = folder / "checkpoint-000001" / "manifest.json"
+    if RANK == 0:
+        manifest = json.loads(path.read_text())
+        path.write_text(json.dumps(manifest, indent=4).replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert restored_step(folder) == 1
+    if RANK == 0:
+        assert list(manifest) == ["format", "version", "ranks", "values", "parts", "files", "crc32"]
+        del manifest["crc32"]
+        manifest["version"] += 1
+        compact = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+        path.write_text(json.dumps({**manifest, "crc32": zlib.crc32(compact.encode())}))
+    with pytest.raises(hvd.CheckpointError, match="format version 2, but this kvstore_hvd reads version 1"):
+        restored_step(folder)
+
+
+def test_a_mismatch_on_any_rank_is_named_and_changes_nothing(folder):
+    save_up_to(folder, 1)
+    vector = Vector(7, length=5 if RANK == SIZE - 1 else 1000)
+    with pytest.raises(hvd.CheckpointError, match=r"000001 does not fit.*length is 1000 there, but 5"):
+        hvd.Checkpoint(folder, vector).restore()
+    assert (vector.values == 7).all()
+    with pytest.raises(hvd.CheckpointError, match="holds 0-vector, but this job gives 0-vector, 1-vector"):
+        hvd.Checkpoint(folder, vector, vector).restore()
+
+
+@pytest.mark.parametrize("call", ["wait", "save", "stop_requested"])
+def test_a_full_disk_is_an_error_on_all_ranks_and_loses_nothing(folder, call):
+    checkpoint = save_up_to(folder, 1, keep=1)
+
+    def full(path, mode):
+        return open("/dev/full" if path.name == "manifest.json" else path, mode)
+
+    with mock.patch("kvstore_hvd.training.checkpoint_folder.open", full, create=True):
+        checkpoint.save(step=2)
+        with pytest.raises(
+            hvd.CheckpointError, match=r"No space left on device\. The earlier ones are intact"
+        ):
+            while not getattr(checkpoint, call)():
+                pass
+    assert numbers(folder) == [1] and restored_step(folder) == 1
+    checkpoint.save(step=1)
+    checkpoint.wait()
+    assert numbers(folder) == [2]
+
+
+def test_bad_arguments(folder):
+    with pytest.raises(ValueError, match="keep is 0"):
+        hvd.Checkpoint(folder, keep=0)
+    with pytest.raises(TypeError, match="cannot hold a dict"):
+        hvd.Checkpoint(folder, {"epoch": 1})
+    with pytest.raises(hvd.CheckpointError, match="a set is no JSON value"):
+        hvd.Checkpoint(folder).save(seen={1})
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_signal_to_one_rank_stops_all_at_one_step(folder, number):
+    signals.release()
+    heard = []
+    before = signal.signal(number, lambda *_: heard.append(RANK))
+    checkpoint = hvd.Checkpoint(folder, Vector(0))
+    with mock.patch.dict(signals._came_at, clear=True):
+        answers = []
+        for step in range(4):
+            if step == 2 and RANK == SIZE - 1:
+                signal.raise_signal(number)
+            answers.append(checkpoint.stop_requested())
+        checkpoint.save()
+    assert answers == [False, False, True, True] and heard == [RANK] * (RANK == SIZE - 1)
+    assert RANK or (folder / "checkpoint-000001").is_dir(), "after a request, save waits for the disk"
+    signals.release()
+    signal.signal(number, before)
