@@ -8,12 +8,8 @@ from importlib import import_module
 from typing import Any
 
 from kvstore_hvd import hook
+from kvstore_hvd.collectives.paddle_tensors import is_paddles
 from kvstore_hvd.training.parameters import named
-
-
-def is_paddles(value: Any) -> bool:
-    """Its own class may be a script's."""
-    return any(each.__module__.partition(".")[0] == "paddle" for each in type(value).__mro__)
 
 
 def _broadcasts_for(values: Iterable[Any]) -> Any:

@@ -76,7 +76,7 @@ class Source:
                 "group. Pass it that way, or make it dense."
             )
         dense = paddle_tensors.row_major(tensor.detach())
-        if tensor.place.is_cpu_place():  # DLPack takes five times as long
+        if tensor.place.is_cpu_place() or tensor.place.is_cuda_pinned_place():  # quicker than by DLPack
             self.address, self.spec, self.device = dense.data_ptr() or 0, paddle_tensors.spec_of(dense), CPU
         else:
             with paddle_tensors.on_device_of(tensor):

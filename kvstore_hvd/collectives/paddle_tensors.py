@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
 from kvstore_hvd.collectives import dlpack
 from kvstore_hvd.control.operation import DType, TensorSpec
+
+_TYPE_NAMES: dict[int, tuple[str, Any]] = {}  # Paddle has one object for each type, which is slow to hash
+
+
+def is_paddles(value: Any) -> bool:
+    """A tensor, layer or optimizer, whose own class may be a script's."""
+    return any(each.__module__.partition(".")[0] == "paddle" for each in type(value).__mro__)
 
 
 def is_tensor(value: Any) -> bool:
@@ -22,9 +29,10 @@ def is_selected_rows(value: Any) -> bool:
     return is_tensor(value) and value.is_selected_rows()
 
 
-@functools.cache
 def type_name(dtype: Any) -> str:
-    return str(dtype).rpartition(".")[2]
+    if id(dtype) not in _TYPE_NAMES:
+        _TYPE_NAMES[id(dtype)] = str(dtype).rpartition(".")[2], dtype
+    return _TYPE_NAMES[id(dtype)][0]
 
 
 def spec_of(tensor: Any) -> TensorSpec:
@@ -36,7 +44,22 @@ def spec_of(tensor: Any) -> TensorSpec:
 
 def row_major(tensor: Any) -> Any:
     """Itself, or else a copy. `contiguous()` would cut the tensor off from the memory that it views."""
-    return tensor if tensor.is_contiguous() else tensor.detach().clone()
+    if tensor.is_contiguous():
+        return tensor
+    with without_autocast():
+        return tensor.detach().clone()
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """The public `auto_cast(False)` also changes settings that it does not put back."""
+    base = sys.modules["paddle"].base
+    tracer = base.framework._dygraph_tracer()
+    level, tracer._amp_level = tracer._amp_level, base.core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        tracer._amp_level = level
 
 
 def on_device_of(tensor: Any) -> AbstractContextManager[None]:
@@ -65,5 +88,5 @@ def from_rows(ids: np.ndarray, rows: np.ndarray, like: Any, in_place: bool = Fal
     inside = result.get_selected_rows()
     inside.set_height(height_of(like) if like.is_selected_rows() else like.shape[0])
     inside.set_rows(ids.tolist())
-    inside.get_tensor()._share_data_with(values.get_tensor())  # noqa: SLF001
+    inside.get_tensor()._share_data_with(values.get_tensor())
     return result

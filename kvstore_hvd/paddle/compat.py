@@ -1,4 +1,4 @@
-"""Every patch to Paddle and every private name of Paddle's, as seen in 3.3.1.
+"""Every patch to Paddle and every private name that the front end uses, as seen in 3.3.1.
 
 The patches are listed in docs/architecture.md.
 """
@@ -61,6 +61,10 @@ def has_values(tensor: Any) -> bool:
 
 def is_persistable(owner: Any, buffer_name: str) -> bool:
     return buffer_name not in owner._non_persistable_buffer_names_set
+
+
+def wrapped_layer(model: Any) -> Any:
+    return model._layers
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

@@ -38,7 +38,8 @@ class Gradients:
         dense = paddle.zeros_like(weight, form)
         if gradient is not None and gradient.rows():
             ids, rows = (paddle.to_tensor(a, place=weight.place) for a in paddle_tensors.rows_of(gradient))
-            dense = paddle.index_add(dense.astype(rows.dtype), ids, 0, rows).astype(form)
+            with paddle_tensors.without_autocast():
+                dense = paddle.index_add(dense.astype(rows.dtype), ids, 0, rows).astype(form)
         return dense
 
     def addresses(self, dense: list[Any]) -> list[int]:

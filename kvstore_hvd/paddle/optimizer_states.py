@@ -25,15 +25,13 @@ def states_of(holder: Any) -> OptimizerStates | ScalerStates:
         return ScalerStates(holder)
     if not isinstance(holder, paddle.optimizer.Optimizer):
         raise ValueError(f"Pass one of Paddle's optimizers or a GradScaler, not a {type(holder).__name__}.")
-    if isinstance(holder, paddle.optimizer.LBFGS) or hasattr(holder, "inner_optimizer"):
-        raise ValueError(f"{type(holder).__name__} cannot restore all its own states. Use another optimizer.")
     return OptimizerStates(holder)
 
 
-def on_host(state_dict: Any) -> Any:
+def _on_host(state_dict: Any) -> Any:
     """A copy, with NumPy's arrays for Paddle's."""
     if isinstance(state_dict, Mapping):
-        return {name: on_host(value) for name, value in state_dict.items()}
+        return {name: _on_host(value) for name, value in state_dict.items()}
     return np.array(state_dict) if isinstance(state_dict, (paddle.Tensor, np.ndarray)) else state_dict
 
 
@@ -51,18 +49,26 @@ class ScalerStates:
 
 class OptimizerStates:
     def __init__(self, optimizer: Any) -> None:
+        if isinstance(optimizer, paddle.optimizer.LBFGS) or hasattr(optimizer, "inner_optimizer"):
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot restore all its own states. Use another optimizer."
+            )
         self._optimizer = optimizer
         self._parameters = compat.parameters_of(optimizer)
         self._names = [each.name for each in self._parameters]
 
-    def state(self) -> dict[str, Any]:
+    def describe(self) -> str:
         optimizer = self._optimizer
-        return {
-            "optimizer": type(optimizer).__name__,
-            "parameters": self._names,
-            "learning_rate": float(optimizer.get_lr()),
-            "states": on_host(optimizer.state_dict()),
-        }
+        schedule = "with" if compat.schedule_of(optimizer) else "without"
+        return f"{type(optimizer).__name__} for {len(self._names)} parameters, {schedule} a schedule"
+
+    def facts(self) -> dict[str, Any]:
+        """What the `state_dict` leaves out."""
+        rate = float(self._optimizer.get_lr())
+        return {"optimizer": self.describe(), "parameters": self._names, "learning_rate": rate}
+
+    def state(self) -> dict[str, Any]:
+        return {**self.facts(), "states": _on_host(self._optimizer.state_dict())}
 
     def restore(self, state: dict[str, Any], origin: str) -> None:
         optimizer, values = self._optimizer, self.fitted(state, origin)
@@ -78,9 +84,7 @@ class OptimizerStates:
 
     def fitted(self, state: dict[str, Any], origin: str) -> dict[_Slot, Any]:
         """The values that the states are to get. It changes nothing, and raises if `state` does not fit."""
-        optimizer = self._optimizer
-        theirs = _describe(state["optimizer"], state["parameters"], _SCHEDULE in state["states"])
-        own = _describe(type(optimizer).__name__, self._names, bool(compat.schedule_of(optimizer)))
+        optimizer, theirs, own = self._optimizer, state["optimizer"], self.describe()
         if theirs != own:
             raise ValueError(
                 f"{origin} has the states of {theirs}, but this is {own}. Make the same optimizer."
@@ -98,10 +102,6 @@ class OptimizerStates:
                     f"'{self._names[position]}'. Make the same model and optimizer."
                 )
         return values | given
-
-
-def _describe(optimizer: str, names: Sequence[str], scheduled: bool) -> str:
-    return f"{optimizer} for {len(names)} parameters, {'with' if scheduled else 'without'} a schedule"
 
 
 def _by_slot(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[_Slot, Any]:

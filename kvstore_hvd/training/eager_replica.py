@@ -40,8 +40,8 @@ class EagerReplica:
         """Also after a join, as the ranks that joined have missed what the others agreed on."""
         self.exchange.communicator.next_number(self._passes)
         self.sums.plan({})
-        # Averaging would round those that no rank has changed.
-        self._constants = {each: self._checksum(each) for each in self._statistics}
+        # Averaging would round those that are equal. One that has ever differed is averaged in each pass.
+        self._equal = {each: self._checksum(each) for each in self._statistics}
 
     def before_pass(self) -> None:
         if not self.exchange.communicator.calls[self._passes]:
@@ -52,13 +52,13 @@ class EagerReplica:
         self.exchange.check()
         self._number = number = self.exchange.communicator.next_number(self._passes)
         rarely = number & (number - 1) == 0
-        changed = [
-            each.key
-            for each, known in self._constants.items()
+        changed = {
+            each.key: now
+            for each, known in self._equal.items()
             if (values := each.values())
             and (rarely or math.prod(values[0].shape) <= _SMALL_STATISTIC)
-            and self._checksum(each) != known
-        ]
+            and (now := checksum(values[0])) != known
+        }
         self._vote = self.sums.close({"changed": changed})
 
     def finish(self, may_be_unused: bool) -> None:
@@ -66,13 +66,21 @@ class EagerReplica:
         with exchange.waiting():
             tally: Tally = self._vote.wait()
         self.sums.wait(tally, may_be_unused)
-        if changed := {key for note, _ in tally.notes for key in note["changed"]}:
-            self._constants = {p: known for p, known in self._constants.items() if p.key not in changed}
-        if moving := [v for each in self._statistics if each not in self._constants and (v := each.values())]:
+        if any(note["changed"] for note, _ in tally.notes):
+            self._note_changes(tally)
+        if moving := [v for each in self._statistics if each not in self._equal and (v := each.values())]:
             with exchange.waiting():
                 exchange.average("the running statistics", moving)
         if self._number > 1:  # the script updates after a pass, so only the next one shows the result
             self._drift.after_step(lambda: list(self._table))
+
+    def _note_changes(self, tally: Tally) -> None:
+        for each in list(self._equal):
+            now = {note["changed"].get(each.key) for note, _ in tally.notes}
+            if len(now) > 1:
+                del self._equal[each]
+            elif now != {None}:
+                self._equal[each] = now.pop()
 
     def _checksum(self, statistic: Parameter) -> int | None:
         return checksum(values[0]) if (values := statistic.values()) else None

@@ -6,8 +6,11 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from kvstore_hvd.collectives.paddle_tensors import is_paddles
 
 _MFD_CLOEXEC = 1
 
@@ -49,6 +52,8 @@ def register(adapter: Callable[[Any], Saved | None]) -> None:
 def as_saved(thing: Any) -> Saved:
     if isinstance(thing, Saved):
         return thing
+    if is_paddles(thing):  # a script with a loop of its own need not have imported its front end
+        import_module("kvstore_hvd.paddle")
     for adapter in _adapters:
         if saved := adapter(thing):
             return saved

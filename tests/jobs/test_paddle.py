@@ -24,7 +24,8 @@ def test_the_example_learns_the_digits_with_identical_replicas():
     assert "the replicas are identical on 2 rank(s)" in job.output
 
 
-def test_paddles_sampler_warns_until_the_script_has_joined_the_job():
+def test_a_script_need_not_import_the_front_end(tmp_path):
+    """Paddle's sampler warns until the script has joined the job."""
     program = """if True:
         from paddle.io import DistributedBatchSampler
         before = list(DistributedBatchSampler(range(4), 2))
@@ -32,9 +33,12 @@ def test_paddles_sampler_warns_until_the_script_has_joined_the_job():
         hvd.init()
         assert before == [[0, 1], [2, 3]]
         assert list(DistributedBatchSampler(range(4), 2)) == [before[hvd.rank()]]
+        import paddle
+        hvd.Checkpoint("saved", paddle.nn.Linear(2, 2)).save()
     """
-    job = run_job(["-c", program], env=ENV)
+    job = run_job(["-c", program], env=ENV, cwd=tmp_path)
     assert job.status == 0 and job.output.count("gives every rank all the data") == 2, job.output
+    assert list(tmp_path.rglob("*.pdparams"))
 
 
 def test_without_paddle_the_import_says_what_to_install():

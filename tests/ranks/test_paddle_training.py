@@ -28,6 +28,7 @@ from support.paddle_training import (
     train,
     without_sync,
     words,
+    working_scaler,
 )
 
 
@@ -301,17 +302,6 @@ def test_only_the_used_rows_of_an_embedding_travel():
     assert hvd.stats()["bytes"] - before < 2000
 
 
-def working_scaler(**options):
-    """Paddle has its kernels for the CPU too, but switches the scaler off unless it sees an accelerator."""
-
-    class Accelerator:
-        _expected_place = type("Place", (), {"is_gpu_place": lambda: True})
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("paddle.amp.grad_scaler._dygraph_tracer", Accelerator)
-        return paddle.amp.GradScaler(**options)
-
-
 def test_all_ranks_skip_a_step_that_overflows_on_one():
     model, alone = DataParallel(seeded(mlp, RANK), **SMALL_BUCKETS), seeded(mlp, 0)
     optimizer, scaler = momentum(model.parameters()), working_scaler(init_loss_scaling=1024)
@@ -373,6 +363,17 @@ def test_buffers_start_equal_and_running_statistics_stay_so():
     hvd.check_replicas(model)
     del net.own
     assert_identical(model)
+
+
+def test_statistics_that_are_equal_keep_their_bits():
+    norm = nn.BatchNorm1D(6, use_global_stats=True)
+    model, loaded = DataParallel(norm), np.random.RandomState(0).rand(6).astype("float32")
+    train(model, steps=[0])
+    norm._mean.set_value(loaded)
+    before = hvd.stats()["bytes"]
+    train(model)
+    assert norm._mean.tolist() == loaded.tolist()
+    assert hvd.stats()["bytes"] - before == 4 * (norm.weight.size + norm.bias.size) * 4
 
 
 def test_the_state_dict_is_the_plain_layers(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import paddle
+import pytest
 from mpi4py import MPI
 from paddle import nn
 
@@ -41,6 +42,17 @@ def momentum(parameters):
 
 def adam(parameters):
     return paddle.optimizer.Adam(0.01, parameters=parameters)
+
+
+def working_scaler(**options):
+    """Paddle has its kernels for the CPU too, but switches the scaler off unless it sees an accelerator."""
+
+    class Accelerator:
+        _expected_place = type("Place", (), {"is_gpu_place": lambda: True})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("paddle.amp.grad_scaler._dygraph_tracer", Accelerator)
+        return paddle.amp.GradScaler(**options)
 
 
 def plain_backward(model, rank, step, scale):
