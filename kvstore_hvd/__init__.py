@@ -34,6 +34,7 @@ __all__ = [
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
+    "allreduce_metric",
     "alltoall",
     "alltoall_async",
     "barrier",
@@ -80,6 +81,7 @@ __all__ = [
     "reducescatter_async",
     "remove_process_set",
     "rocm_built",
+    "run",
     "shutdown",
     "size",
     "start_timeline",
@@ -89,6 +91,7 @@ __all__ = [
 ]
 
 _NEED_MXNET = (
+    "allreduce_metric",
     "DistributedOptimizer",
     "DistributedTrainer",
     "SyncBatchNorm",
@@ -99,6 +102,7 @@ _ELSEWHERE = {
     "Checkpoint": "training.checkpoint",
     "CheckpointError": "errors",
     "check_replicas": "training.drift",
+    "run": "launcher.functions",
 }
 
 TYPE_CHECKING = False  # Importing typing would cost every program several milliseconds.
@@ -176,10 +180,12 @@ if TYPE_CHECKING:
     )
     from kvstore_hvd.errors import CheckpointError
     from kvstore_hvd.front_ends import broadcast_optimizer_state, broadcast_parameters
+    from kvstore_hvd.launcher.functions import run
     from kvstore_hvd.mx.api import (
         DistributedOptimizer,
         DistributedTrainer,
         SyncBatchNorm,
+        allreduce_metric,
     )
     from kvstore_hvd.training.checkpoint import Checkpoint
     from kvstore_hvd.training.drift import check_replicas

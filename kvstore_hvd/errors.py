@@ -7,3 +7,7 @@ class CollectiveError(RuntimeError):
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, is damaged, or does not fit the job. Every rank gets it."""
+
+
+class ArgumentError(ValueError, CollectiveError):
+    """A root or splits that cannot be right. With MXNet loaded, it is an MXNetError too."""

@@ -29,7 +29,7 @@ _PREFIX = re.compile("^(HOROVOD|KVSTORE_HVD)_")
 _HARMLESS = """
     MPI_THREADS_DISABLE DYNAMIC_PROCESS_SETS GROUPED_ALLREDUCES CONTROLLER CPU_OPERATIONS GPU_OPERATIONS
     GPU_ALLREDUCE GPU_ALLGATHER GPU_BROADCAST GPU_ALLTOALL GPU_REDUCESCATTER ENABLE_ASYNC_COMPLETION
-    AUTOTUNE_GAUSSIAN_PROCESS_NOISE
+    AUTOTUNE_GAUSSIAN_PROCESS_NOISE CCL_BGT_AFFINITY
 """
 
 
@@ -77,6 +77,12 @@ def _real(high: int, unit: str) -> Callable[[str], float]:
 def _log_level(text: str) -> str:
     if text.lower() not in LEVELS:
         raise ValueError(f"use one of {', '.join(LEVELS)}")
+    return text.lower()
+
+
+def _store(text: str) -> str:
+    if text.lower() not in ("horovod", "local"):
+        raise ValueError("use horovod to train one model, or local to train one on each rank")
     return text.lower()
 
 
@@ -138,6 +144,8 @@ class Settings:
     autotune_max_samples: int = _variable("HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", _whole(1, 10**6), 20)
     thread_affinity: tuple[int, ...] = _variable("HOROVOD_THREAD_AFFINITY", _cores, (), agreed=False)
     check_replicas: int | None = _variable("KVSTORE_HVD_CHECK_REPLICAS", _whole(0, 10**9), None)
+    kvstore: str = _variable("KVSTORE_HVD_KVSTORE", _store, "")
+    gradient_means: bool | None = _variable("KVSTORE_HVD_GRADIENT_MEANS", _switch, None)
     shared_memory: bool = _variable("KVSTORE_HVD_SHARED_MEMORY", _switch, True)
     simd: bool = _variable("KVSTORE_HVD_SIMD", _switch, True, agreed=False)
     force_exchange: bool = _variable("KVSTORE_HVD_FORCE_EXCHANGE", _switch, False)
@@ -199,6 +207,12 @@ class Settings:
 
 
 _VARIABLES = [each for each in fields(Settings) if each.metadata]
+
+
+def read_one(setting: str, environ: Mapping[str, str]) -> Any:
+    """For a script that may never start a job, and so must not fail over another variable."""
+    (names,) = (each.metadata["names"] for each in _VARIABLES if each.name == setting)
+    return getattr(Settings.from_environment({n: environ[n] for n in names if n in environ}), setting)
 
 
 def _spelling_hints(environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from kvstore_hvd.collectives import engine
+from kvstore_hvd.collectives import engine, gradients
 from kvstore_hvd.collectives.communicator import Result
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
@@ -34,7 +34,7 @@ def allreduce(
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor)
     if replicas is not None:
         return allreduce_to_replicas(tensor, operation, name, priority, process_set, replicas, Result.NEW)
-    return process_set.communicator.run(name, operation, priority, [tensor], Result.NEW)[0]
+    return gradients.run(process_set.communicator, name, operation, priority, [tensor], Result.NEW)[0]
 
 
 def allreduce_(
@@ -58,8 +58,9 @@ def allreduce_(
     if name is not None and engine.current and isinstance(tensor, engine.current.array_type):
         # Scripts make this call for every gradient, so it takes the shortest way.
         process_set.communicator.push(name, encoded, priority, tensor, tensor)
+        gradients.warn_if_lost([tensor])
         return tensor
-    return process_set.communicator.run(name, operation, priority, [tensor], Result.IN_PLACE)[0]
+    return gradients.run(process_set.communicator, name, operation, priority, [tensor], Result.IN_PLACE)[0]
 
 
 @lru_cache(maxsize=256)
@@ -82,7 +83,7 @@ def grouped_allreduce(
 ) -> list[Any]:
     """`allreduce` for a list of tensors on one device."""
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    return process_set.communicator.run(name, operation, priority, list(tensors), Result.NEW)
+    return gradients.run(process_set.communicator, name, operation, priority, list(tensors), Result.NEW)
 
 
 def grouped_allreduce_(
@@ -97,7 +98,7 @@ def grouped_allreduce_(
 ) -> Sequence[Any]:
     """`allreduce_` for a list of tensors on one device. Returns `tensors`."""
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    process_set.communicator.run(name, operation, priority, _distinct(tensors), Result.IN_PLACE)
+    gradients.run(process_set.communicator, name, operation, priority, _distinct(tensors), Result.IN_PLACE)
     return tensors
 
 
@@ -112,7 +113,9 @@ def allreduce_async(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor)
-    return process_set.communicator.start(name, operation, priority, [tensor], Result.NEW).then(itemgetter(0))
+    return gradients.start(process_set.communicator, name, operation, priority, [tensor], Result.NEW).then(
+        itemgetter(0)
+    )
 
 
 def allreduce_async_(
@@ -126,9 +129,9 @@ def allreduce_async_(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor)
-    return process_set.communicator.start(name, operation, priority, [tensor], Result.IN_PLACE).then(
-        itemgetter(0)
-    )
+    return gradients.start(
+        process_set.communicator, name, operation, priority, [tensor], Result.IN_PLACE
+    ).then(itemgetter(0))
 
 
 def grouped_allreduce_async(
@@ -142,7 +145,7 @@ def grouped_allreduce_async(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    return process_set.communicator.start(name, operation, priority, list(tensors), Result.NEW)
+    return gradients.start(process_set.communicator, name, operation, priority, list(tensors), Result.NEW)
 
 
 def grouped_allreduce_async_(
@@ -156,8 +159,8 @@ def grouped_allreduce_async_(
     op: int | None = None,
 ) -> Handle:
     operation = reducing(_ALLREDUCE, average, op, prescale_factor, postscale_factor, True)
-    return process_set.communicator.start(
-        name, operation, priority, _distinct(tensors), Result.IN_PLACE
+    return gradients.start(
+        process_set.communicator, name, operation, priority, _distinct(tensors), Result.IN_PLACE
     ).then(lambda _: tensors)
 
 

@@ -59,7 +59,7 @@ Prepared = Callable[[list[int], list[int], list[Any]], Handle]
 
 def checked_root(root_rank: int, ranks: list[int]) -> int:
     if operator.index(root_rank) not in ranks:
-        raise ValueError(
+        raise engine.bad_argument(
             f"root_rank is {root_rank}, but it must be the global rank of a member: one of {ranks}."
         )
     return operator.index(root_rank)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_hvd.collectives import engine, numbers
+from kvstore_hvd.collectives import engine, gradients, numbers
 from kvstore_hvd.collectives.communicator import Result
 from kvstore_hvd.collectives.foreign import shape_of
 from kvstore_hvd.collectives.handle import Handle
@@ -27,7 +27,7 @@ def broadcast(
     if numbers.is_number(tensor):
         return broadcast_async(tensor, root_rank, name, priority, process_set).wait()
     operation = broadcasting(root_rank, process_set)
-    return process_set.communicator.run(name, operation, priority, [tensor], Result.NEW)[0]
+    return gradients.run(process_set.communicator, name, operation, priority, [tensor], Result.NEW)[0]
 
 
 def broadcast_(
@@ -39,7 +39,7 @@ def broadcast_(
 ) -> Any:
     """Like `broadcast`, in place. Returns `tensor`."""
     operation = broadcasting(root_rank, process_set)
-    return process_set.communicator.run(name, operation, priority, [tensor], Result.IN_PLACE)[0]
+    return gradients.run(process_set.communicator, name, operation, priority, [tensor], Result.IN_PLACE)[0]
 
 
 def broadcast_async(
@@ -53,7 +53,9 @@ def broadcast_async(
     if numbers.is_number(tensor):
         gathered = _gather_numbers(tensor, name, priority, process_set, operation.root)
         return gathered.then(itemgetter(process_set.communicator.ranks.index(operation.root)))
-    return process_set.communicator.start(name, operation, priority, [tensor], Result.NEW).then(itemgetter(0))
+    return gradients.start(process_set.communicator, name, operation, priority, [tensor], Result.NEW).then(
+        itemgetter(0)
+    )
 
 
 def broadcast_async_(
@@ -64,9 +66,9 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     operation = broadcasting(root_rank, process_set)
-    return process_set.communicator.start(name, operation, priority, [tensor], Result.IN_PLACE).then(
-        itemgetter(0)
-    )
+    return gradients.start(
+        process_set.communicator, name, operation, priority, [tensor], Result.IN_PLACE
+    ).then(itemgetter(0))
 
 
 def broadcasting(root_rank: int, process_set: ProcessSet) -> Operation:
@@ -100,7 +102,9 @@ def allgather_async(
 ) -> Handle:
     if numbers.is_number(tensor):
         return _gather_numbers(tensor, name, priority, process_set).then(np.array)
-    handle = process_set.communicator.start_ragged(name, Operation(Kind.ALLGATHER), priority, [tensor])
+    handle = gradients.start_ragged(
+        process_set.communicator, name, Operation(Kind.ALLGATHER), priority, [tensor]
+    )
     return handle.then(lambda result: result[0][0])
 
 
@@ -108,7 +112,9 @@ def _gather_numbers(
     number: Any, name: int | str | None, priority: int, process_set: ProcessSet, root: int = 0
 ) -> Handle:
     operation = Operation(Kind.ALLGATHER, root=root)
-    handle = process_set.communicator.start_ragged(name, operation, priority, [numbers.as_bytes(number)])
+    handle = gradients.start_ragged(
+        process_set.communicator, name, operation, priority, [numbers.as_bytes(number)]
+    )
     return handle.then(lambda result: numbers.from_bytes(result[0][0], result[1][0]))
 
 
@@ -120,7 +126,9 @@ def grouped_allgather_async(
 ) -> Handle:
     operation = Operation(Kind.ALLGATHER, grouped=True)
     arrays = [np.array([each]) if numbers.is_number(each) else each for each in tensors]
-    return process_set.communicator.start_ragged(name, operation, priority, arrays).then(itemgetter(0))
+    return gradients.start_ragged(process_set.communicator, name, operation, priority, arrays).then(
+        itemgetter(0)
+    )
 
 
 def alltoall(
@@ -155,21 +163,23 @@ def alltoall_async(
             return output, engine.current.from_numpy(tensor, counts)
         return output, counts
 
-    return process_set.communicator.start_ragged(name, operation, priority, [tensor]).then(present)
+    return gradients.start_ragged(process_set.communicator, name, operation, priority, [tensor]).then(present)
 
 
 def _checked_splits(tensor: Any, splits: Any, size: int) -> tuple[int, ...]:
     if not (shape := shape_of(tensor)):
-        raise ValueError("An alltoall needs at least one dimension. Reshape the scalar to (1,).")
+        raise engine.bad_argument("An alltoall needs at least one dimension. Reshape the scalar to (1,).")
     rows = shape[0]
     if splits is None:
         if rows % size:
-            raise ValueError(f"{rows} rows cannot be shared equally among {size} ranks. Pass splits.")
+            raise engine.bad_argument(
+                f"{rows} rows cannot be shared equally among {size} ranks. Pass splits."
+            )
         return (rows // size,) * size
     splits = splits.asnumpy() if hasattr(splits, "asnumpy") else splits
     counts = np.array(splits.tolist() if hasattr(splits, "tolist") else splits)
     if counts.dtype.kind not in "iu" or counts.shape != (size,) or counts.min() < 0 or counts.sum() > rows:
-        raise ValueError(
+        raise engine.bad_argument(
             f"splits must be {size} integers, none negative, that add up to no more than the tensor's "
             f"{rows} rows, not {counts.tolist()}."
         )

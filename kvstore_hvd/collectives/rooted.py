@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kvstore_hvd.collectives.communicator import Name, Result
 from kvstore_hvd.collectives.engine import on_engine
+from kvstore_hvd.collectives.gradients import warn_if_lost
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.movement import broadcasting
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
@@ -76,6 +77,7 @@ def _run_then_replicate(
     wanted: Result,
 ) -> Any:
     _check_replicas(replicas, sender)
+    warn_if_lost([tensor], "A collective with a root or replicas")
     if replicas is None or not replicas.included():
         return process_set.communicator.run(name, operation, priority, [tensor], wanted)[0]
 
@@ -150,6 +152,7 @@ class _Part(NamedTuple):
 def _on_segments(
     buffer: Any, segments: Sequence[Segment], name: int | str | None, priority: int, operation: Operation
 ) -> Any:
+    warn_if_lost([buffer])
     first: list[_Part] = []
     afterwards: list[_Part] = []
     end = 0

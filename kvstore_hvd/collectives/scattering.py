@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
+from kvstore_hvd.collectives import gradients
 from kvstore_hvd.collectives.communicator import Shape
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
@@ -24,7 +25,9 @@ def reducescatter(
 ) -> Any:
     """This rank's rows of the tensors of all ranks combined."""
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor)
-    return process_set.communicator.run(name, operation, priority, [tensor], _own_share(process_set))[0]
+    return gradients.run(
+        process_set.communicator, name, operation, priority, [tensor], _own_share(process_set)
+    )[0]
 
 
 def grouped_reducescatter(
@@ -37,7 +40,9 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
 ) -> list[Any]:
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor, True)
-    return process_set.communicator.run(name, operation, priority, list(tensors), _own_share(process_set))
+    return gradients.run(
+        process_set.communicator, name, operation, priority, list(tensors), _own_share(process_set)
+    )
 
 
 def reducescatter_async(
@@ -50,9 +55,9 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> Handle:
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor)
-    return process_set.communicator.start(name, operation, priority, [tensor], _own_share(process_set)).then(
-        itemgetter(0)
-    )
+    return gradients.start(
+        process_set.communicator, name, operation, priority, [tensor], _own_share(process_set)
+    ).then(itemgetter(0))
 
 
 def grouped_reducescatter_async(
@@ -65,7 +70,9 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> Handle:
     operation = reducing(Kind.REDUCESCATTER, None, op, prescale_factor, postscale_factor, True)
-    return process_set.communicator.start(name, operation, priority, list(tensors), _own_share(process_set))
+    return gradients.start(
+        process_set.communicator, name, operation, priority, list(tensors), _own_share(process_set)
+    )
 
 
 def _own_share(process_set: ProcessSet) -> Callable[[Shape], Shape]:

@@ -20,7 +20,7 @@ _api = import_module("kvstore_hvd")
 
 # For each module, Horovod's names and where they are in kvstore_hvd.
 _MODULES: dict[str, dict[str, str]] = {
-    "horovod": {},
+    "horovod": _same("run"),
     "horovod.common": {},
     "horovod.common.exceptions": {"HorovodInternalError": "CollectiveError"},
     "horovod.common.process_sets": _same(
@@ -35,6 +35,7 @@ _MODULES: dict[str, dict[str, str]] = {
     },
     "horovod.mxnet.functions": _same("broadcast_object", "allgather_object"),
     "horovod.mxnet.mpi_ops": _same(*_api.__all__),
+    "horovod.runner": _same("run"),
 }
 
 

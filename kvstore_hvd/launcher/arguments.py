@@ -1,13 +1,15 @@
-"""The command line: horovodrun's flags, then the job's own command."""
+"""The command line: horovodrun's flags and mpirun's, then the job's own command."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any, Callable, NoReturn
 
 from kvstore_hvd import __version__
+from kvstore_hvd.launcher import mpirun
 from kvstore_hvd.launcher.inputs import LaunchError, positive, suggest
 from kvstore_hvd.launcher.tuning import SETTINGS, UNUSED
 
@@ -42,7 +44,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser, actions = _build_parser()
     flags, command = _split(argv, {name: action for action in actions for name in action.option_strings})
     options = parser.parse_args(flags)
-    options.command = command
+    if options.hosts and command and re.fullmatch(r"[\w.@-]+:\d+(,.*)?", command[0]):
+        hosts = f"{options.hosts.rstrip(',')},{command[0]}"
+        raise LaunchError(f"-H takes its hosts with a comma and no space between them; write -H {hosts}")
+    options.command, options.layout = command, mpirun.layout_of(options.mpi_args)
     given = {setting.variable: getattr(options, setting.variable) for setting in SETTINGS}
     options.variables = {name: value for name, value in given.items() if value is not None}
     return options
@@ -58,6 +63,11 @@ def _split(argv: Sequence[str], actions: dict[str, argparse.Action]) -> tuple[li
         name = word.partition("=")[0]
         if name in _REFUSED:
             raise LaunchError(f"{name}: {_REFUSED[name]}")
+        if name not in actions and (flag := mpirun.as_flag(name)):
+            word, name = flag + word.removeprefix(name), flag
+        if name not in actions and (option := mpirun.take_option(word, rest)):
+            flags.append(f"--mpi-args={shlex.join(option)}")
+            continue
         if name not in actions:
             raise LaunchError(f"unknown flag {name}; {suggest(name, actions, 'see hvdrun --help')}")
         # Joined, a value may start with a dash, as that of --mpi-args does.
@@ -87,6 +97,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, list[argparse.Action]]:
         prog="hvdrun",
         usage="hvdrun -np N [flags] command [argument ...]",
         description="Start a training job on MPI. Example: hvdrun -np 4 -H first:2,second:2 python train.py",
+        epilog="The options of Open MPI's mpirun, such as -x, -mca, -bind-to and -map-by, work on any MPI.",
         add_help=False,
     )
     actions: list[argparse.Action] = []
@@ -131,7 +142,9 @@ def _build_parser() -> tuple[argparse.ArgumentParser, list[argparse.Action]]:
     switch("--gloo", help="accepted; the job runs on MPI")
     switch("--tcp", help="use only TCP between hosts")
     add("--mpiexec", metavar="FILE", help="the mpiexec to start, if hvdrun does not find it")
-    add("--mpi-args", **words, action="extend", default=[], help="more options for mpiexec")
+    add(
+        "--mpi-args", **words, action="extend", default=[], help="more options for mpiexec, or mpirun's words"
+    )
     add("--binding-args", **words, help="mpiexec's options for binding, in place of none")
 
     group = parser.add_argument_group("settings")

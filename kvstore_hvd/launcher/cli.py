@@ -9,13 +9,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
+from kvstore_hvd.launcher import interfaces
 from kvstore_hvd.launcher.arguments import parse_arguments
 from kvstore_hvd.launcher.check import check_build
 from kvstore_hvd.launcher.command import build_launch
 from kvstore_hvd.launcher.config_file import Config, read_config
-from kvstore_hvd.launcher.hosts import parse_host_list, place, read_host_file
+from kvstore_hvd.launcher.hosts import placement_of
 from kvstore_hvd.launcher.inputs import LaunchError
-from kvstore_hvd.launcher.mpi import find_library, find_mpiexec
+from kvstore_hvd.launcher.mpi import find_library, find_mpiexec, is_intels
 from kvstore_hvd.launcher.output import Relay, rank_directories
 from kvstore_hvd.launcher.supervisor import supervise
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: Namespace) -> int:
     if not options.command:
         raise LaunchError("no command to run; write it last, as in `hvdrun -np 2 python train.py`")
-    placement = _placement(options)
+    placement = placement_of(options)
     config = read_config(options.config_file) if options.config_file is not None else Config()
     if options.gloo or (config.controller == "gloo" and not options.mpi):
         _say("Gloo was asked for, but there is no Gloo back end: the job runs on MPI")
@@ -42,7 +43,11 @@ def _run(options: Namespace) -> int:
     library = find_library()
     mpiexec = find_mpiexec(library, options.mpiexec)
     environ = {**os.environ, **config.variables, **options.variables}
-    launch = build_launch(options, placement, mpiexec, library.is_open_mpi, environ)
+    environ[interfaces.VARIABLE] = interfaces.describe_job(placement if len(placement) > 1 else (), mpiexec)
+    is_intel = not library.is_open_mpi and bool(placement) and is_intels(mpiexec)
+    launch = build_launch(options, placement, mpiexec, library.is_open_mpi, environ, is_intel)
+    if launch.dropped:
+        _say(f"{library.vendor} has no use for these; dropped: {', '.join(launch.dropped)}")
     if options.verbose:
         _say(f"using {library}")
         changed = [f"{name}={value}" for name, value in launch.env.items() if os.environ.get(name) != value]
@@ -55,18 +60,6 @@ def _run(options: Namespace) -> int:
     style = (directories, options.prefix_output_with_timestamp, spaced_tags)
     stdout, stderr = Relay("stdout", sys.stdout.buffer, *style), Relay("stderr", sys.stderr.buffer, *style)
     return supervise(launch, stdout, stderr)
-
-
-def _placement(options: Namespace) -> dict[str, int]:
-    if options.hosts is not None and options.hostfile is not None:
-        raise LaunchError("-H and --hostfile both name the hosts; give one of them")
-    if options.hosts is not None:
-        return place(parse_host_list(options.hosts), options.num_proc)
-    if options.hostfile is not None:
-        return place(read_host_file(options.hostfile), options.num_proc)
-    if options.num_proc is None:
-        raise LaunchError("the number of ranks is missing; give it before the command, as in -np 2")
-    return {}
 
 
 def _say(message: str) -> None:

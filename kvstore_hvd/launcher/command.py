@@ -6,10 +6,10 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kvstore_hvd.launcher import rank
+from kvstore_hvd.launcher import mpirun, rank
 from kvstore_hvd.launcher.inputs import LaunchError
 from kvstore_hvd.launcher.output import HYDRA_PATTERN
 
@@ -29,6 +29,7 @@ _TCP_ONLY = {
 class Launch:
     argv: list[str]
     env: dict[str, str]
+    dropped: Sequence[str] = ()  # options of Open MPI's that this MPI has no use for
 
 
 def build_launch(
@@ -37,17 +38,20 @@ def build_launch(
     mpiexec: str,
     is_open_mpi: bool,
     environ: Mapping[str, str],
+    is_intel: bool = False,
 ) -> Launch:
     """With an empty placement, mpiexec uses this host or the scheduler's allocation."""
     env = {**environ, **_network_variables(options)}
-    ssh = _ssh_options(options, env)
+    given = mpirun.translate(
+        [*(options.binding_args or ()), *options.mpi_args], is_open_mpi, bool(placement), env
+    )
+    env.update(given.variables)
+    ssh = _ssh_options(options, env) + given.ssh
     hosts = ",".join(f"{name}:{count}" for name, count in placement.items())
     argv = [mpiexec, "-n", str(sum(placement.values()) or options.num_proc)]
     if is_open_mpi:
         argv += ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
-        # Job scripts write -bind-to, which version 5 misreads. Every version takes two dashes.
-        extra = _extra_options(options, {"bind-to": "none", "map-by": "slot"})
-        argv += [f"-{word}" if re.fullmatch(r"-[a-z][a-z-]+", word) else word for word in extra]
+        argv += _with_binding(options, given.words, {"--bind-to": "none", "--map-by": "slot"})
         argv += ["--host", hosts] if hosts else []
         if ssh:
             # Version 5 renamed the parameter.
@@ -55,24 +59,51 @@ def build_launch(
             _append(env, "PRTE_MCA_plm_ssh_args", ssh)
         # Only names: every user of a host can read a command line.
         for name in env:
-            if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name):
+            if name.isidentifier() and name not in given.exported and not _NOT_FORWARDED.fullmatch(name):
                 argv += ["-x", name]
     else:
-        argv += ["-prepend-pattern", HYDRA_PATTERN, *_extra_options(options, {"bind-to": "none"})]
-        argv += ["-hosts", hosts] if hosts else []
+        argv += [
+            "-prepend-pattern",
+            HYDRA_PATTERN,
+            *_with_binding(options, given.words, {"-bind-to": "none"}),
+        ]
+        argv += _hydra_hosts(placement, hosts, is_intel)
         if ssh and hosts:
-            env["HYDRA_LAUNCHER"] = "ssh"
-            _append(env, "HYDRA_LAUNCHER_EXTRA_ARGS", ssh)
+            argv += _use_ssh(ssh, env, is_intel)
     # -I and -S: the helper starts in milliseconds, and the modules beside it hide none of Python's.
     helper = [sys.executable, "-I", "-S", os.path.abspath(rank.__file__), rank.encode(options.command)]
-    return Launch([*argv, *helper], env)
+    return Launch([*argv, *helper], env, given.dropped)
 
 
-def _extra_options(options: Namespace, binding: dict[str, str]) -> list[str]:
-    """The binding and --mpi-args. mpiexec refuses an option given twice, so the user's replaces ours."""
-    given = {word.lstrip("-").partition("=")[0] for word in options.mpi_args}
-    ours = [word for name, value in binding.items() if name not in given for word in (f"-{name}", value)]
-    return [*(ours if options.binding_args is None else options.binding_args), *options.mpi_args]
+def _with_binding(options: Namespace, words: list[str], binding: dict[str, str]) -> list[str]:
+    """mpiexec refuses an option given twice, so the user's replaces ours."""
+    given = {word.lstrip("-") for word in words if word.startswith("-")}
+    given |= {"map-by"} if given & {"N", "npernode", "npersocket", "pernode", "rankfile"} else set()
+    ours = [
+        word for name, value in binding.items() if name.lstrip("-") not in given for word in (name, value)
+    ]
+    return [*(ours if options.binding_args is None else []), *words]
+
+
+def _hydra_hosts(placement: Mapping[str, int], hosts: str, is_intel: bool) -> list[str]:
+    """Where one count serves all hosts, Intel's gets the form that horovodrun gives it."""
+    counts = list(placement.values())
+    if is_intel and counts and set(counts[:-1]) <= {max(counts)}:
+        return ["-hosts", ",".join(placement), "-ppn", str(max(counts))]
+    return ["-hosts", hosts] if hosts else []
+
+
+def _use_ssh(ssh: list[str], env: dict[str, str], is_intel: bool) -> list[str]:
+    """Returns the words for Hydra. From 23.11 on, Slurm sets it up for srun, whose option ssh refuses."""
+    for name in {"HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"} & set(env):
+        env[name] = env[name].replace("--external-launcher", "").strip()
+    for name in {"HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"} & set(env):
+        env[name] = "ssh"
+    if is_intel:
+        return ["-bootstrap", "ssh", "-bootstrap-exec-args", " ".join(ssh)]
+    env["HYDRA_LAUNCHER"] = "ssh"
+    _append(env, "HYDRA_LAUNCHER_EXTRA_ARGS", ssh)
+    return []
 
 
 def _network_variables(options: Namespace) -> dict[str, str]:

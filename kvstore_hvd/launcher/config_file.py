@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -87,7 +88,8 @@ def _text(node: yaml.Node) -> str:
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         raise ValueError("expected a value, not more keys; check the indentation")
-    return ",".join(item.value for item in items if not _is_null(item))
+    # A path keeps the file's bytes, whatever the locale's encoding.
+    return os.fsdecode(",".join(item.value for item in items if not _is_null(item)).encode())
 
 
 def _misplaced(key: str) -> str:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from argparse import Namespace
+from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from kvstore_hvd.launcher.inputs import LaunchError, read_text
 
 # A name never starts with a dash, which ssh would take for an option. Open MPI's max_slots only caps
-# oversubscription, and no host ever gets more ranks than slots.
+# oversubscription, and that is off unless asked for.
 _ENTRY = re.compile(
     r"""(?P<name> \w [\w.@-]* )
         (?: (?: \s*:\s* | \s+slots\s*=\s* ) (?P<slots> \d+ ) )?
@@ -22,6 +25,28 @@ class Host:
     name: str
     slots: int
     where: str  # for messages: "-H", or the file and line
+
+
+@dataclass
+class Layout:
+    """What a line in mpirun's words says about placing the ranks."""
+
+    per_host: int | None = None  # in place of the slots
+    in_turn: bool = False  # each host gets one rank before any gets another
+    oversubscribe: bool = False
+
+
+def placement_of(options: Namespace) -> dict[str, int]:
+    """It is empty if the flags name no hosts."""
+    if options.hosts is not None and options.hostfile is not None:
+        raise LaunchError("-H and --hostfile both name the hosts; give one of them")
+    if options.hosts is not None:
+        return place(parse_host_list(options.hosts), options.num_proc, options.layout)
+    if options.hostfile is not None:
+        return place(read_host_file(options.hostfile), options.num_proc, options.layout)
+    if options.num_proc is None:
+        raise LaunchError("the number of ranks is missing; give it before the command, as in -np 2")
+    return {}
 
 
 def parse_host_list(text: str) -> list[Host]:
@@ -39,26 +64,25 @@ def read_host_file(path: str) -> list[Host]:
     return hosts
 
 
-def place(hosts: list[Host], ranks: int | None) -> dict[str, int]:
+def place(hosts: list[Host], ranks: int | None, layout: Layout | None = None) -> dict[str, int]:
     """The ranks of each host that gets any, filling each in turn. None takes every slot."""
     slots: dict[str, int] = {}
     for host in hosts:
         # Schedulers write a host's name once for each slot.
         slots[host.name] = slots.get(host.name, 0) + host.slots
+    layout = layout or Layout()
+    slots = dict.fromkeys(slots, layout.per_host) if layout.per_host else slots
     total = sum(slots.values())
     left = ranks or total or 1
-    if left > total:
+    if left > total and not (layout.oversubscribe and total):
         found = ", ".join(f"{host.name} has {host.slots} ({host.where})" for host in hosts[:8])
         raise LaunchError(
             f"too few slots: {left} needed, {total} given: {found}{', ...' if len(hosts) > 8 else ''};"
             " lower -np, or add hosts or slots (a name alone is one slot)"
         )
-    placement = {}
-    for name, count in slots.items():
-        if taken := min(count, left):
-            placement[name] = taken
-            left -= taken
-    return placement
+    places = [(slot, name) for name, count in slots.items() for slot in range(count)]
+    places.sort(key=lambda each: each[0] if layout.in_turn else 0)
+    return dict(Counter(name for _, name in islice(cycle(places), left)))
 
 
 def _parse(entry: str, where: str) -> Host:

@@ -24,7 +24,9 @@ def read_text(path: str, what: str) -> str:
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
-    close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
+    names = list(known)
+    close = [name for name in names if len(word.lstrip("-")) > 2 and name.startswith(word.lower())]
+    close += difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7)
     return f"did you mean {close[0]}?" if close else otherwise
 
 

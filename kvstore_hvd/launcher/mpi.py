@@ -22,7 +22,7 @@ _PROBE = """
 import json, mpi4py
 mpi4py.rc.initialize = False
 from mpi4py import MPI
-files = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")]
+files = [line.split(None, 5)[-1].strip() for line in open("/proc/self/maps", errors="surrogateescape")]
 print(json.dumps([*MPI.get_vendor(), [name for name in files if "/libmpi" in name]]))
 """
 _INSTALL = "run `pip install mpich`, or load your cluster's MPI and name its libmpi.so in MPI4PY_LIBMPI"
@@ -49,7 +49,7 @@ def find_library() -> Library:
             [sys.executable, "-c", _PROBE],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=120,
         )
     except subprocess.TimeoutExpired:
@@ -86,6 +86,10 @@ def belongs(banner: str, library: Library) -> bool:
         return "HYDRA" in banner or "Intel(R) MPI" in banner
     match = re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)\.(\d+)", banner)
     return match is not None and (int(match[1]), int(match[2])) == library.version[:2]
+
+
+def is_intels(mpiexec: str) -> bool:
+    return "Intel(R) MPI" in _banner(mpiexec)
 
 
 def _candidates(library: Library, chosen: str | None) -> Iterator[str]:

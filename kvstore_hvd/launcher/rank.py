@@ -67,12 +67,21 @@ def _watch(child: int, hydra: int) -> int:
     return status
 
 
+def _choose_interfaces() -> None:
+    sizes = [("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"), ("MPI_LOCALNRANKS", "PMI_SIZE")]
+    if any(os.environ.get(on_this_host) != os.environ.get(in_all) for on_this_host, in_all in sizes):
+        import runpy
+
+        runpy.run_path(os.path.join(os.path.dirname(__file__), "interfaces.py"), run_name="__main__")
+
+
 def main() -> int:
     command = decode(sys.argv[1])
     if not os.environ.get("OMP_NUM_THREADS"):
         local_ranks = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS") or 1
         own, daemon = os.sched_getaffinity(0), os.sched_getaffinity(os.getppid())
         os.environ["OMP_NUM_THREADS"] = str(thread_count(int(local_ranks), own, own | daemon))
+    _choose_interfaces()
     if "PMI_FD" in os.environ and (child := os.fork()):
         return _watch(child, int(os.environ["PMI_FD"]))
     # Python ignores these two, and the command would inherit that.

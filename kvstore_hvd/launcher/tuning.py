@@ -68,6 +68,13 @@ def _named(key: str, convert: Callable[[str], str], help: str, variable: str = "
 
 
 SETTINGS = (
+    Setting(
+        "--kvstore",
+        "params.kvstore",
+        "KVSTORE_HVD_KVSTORE",
+        lambda text: one_of(text, ("horovod", "local")),
+        "horovod: a script that was written for one process trains one model; local: one on each rank",
+    ),
     _named("params.fusion_threshold_mb", _mebibytes, "largest fused batch; 0 is off", "FUSION_THRESHOLD"),
     _named("params.cycle_time_ms", _number, "longest that a ready tensor waits for others", "CYCLE_TIME"),
     _named("params.cache_capacity", _count, "entries in the response cache; 0 is off"),
@@ -107,5 +114,6 @@ SETTINGS = (
 # Flags and keys that tune parts of Horovod which have no counterpart here.
 UNUSED = {
     "--autotune-gaussian-process-noise": "autotune.gaussian_process_noise",
+    "--ccl-bgt-affinity": "library_options.ccl_bgt_affinity",
     "--gloo-timeout-seconds": "library_options.gloo_timeout_seconds",
 }

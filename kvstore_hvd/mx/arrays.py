@@ -15,7 +15,7 @@ import mxnet as mx
 import numpy as np
 
 from kvstore_hvd import _native
-from kvstore_hvd.errors import CollectiveError
+from kvstore_hvd.errors import ArgumentError, CollectiveError
 from kvstore_hvd.mx import compat
 
 NDArray = mx.nd.NDArray
@@ -24,6 +24,10 @@ describe = _native.describe_ndarray
 
 class ExchangeError(mx.MXNetError, CollectiveError):
     """A failure that is raised from a call rather than from reading an array. It is caught as either."""
+
+
+class MxnetArgumentError(ArgumentError, mx.MXNetError):
+    pass
 
 
 def error(message: str) -> Exception:

@@ -19,7 +19,7 @@ from mxnet.base import _LIB, check_call
 
 TESTED = ("1.9.1", "2.0.0")  # the second is what 2.0.0b1 calls itself
 
-# Each does as MXNet's own unless the object trains through this package. MXNet 2 has no `mod`.
+# Each does as MXNet's own unless the object trains through this package. MXNet 2 lacks some.
 PATCHES = {
     "gluon.Trainer.__init__": "it would drop a store that is named by a string when there is one device",
     "gluon.Trainer.step": "the ranks' batch sizes are averaged",
@@ -47,7 +47,18 @@ PATCHES = {
     "mod.BucketingModule.init_optimizer": "the ranks may be in different buckets",
     "mod.BucketingModule.update": "likewise",
     "mod.BucketingModule.get_params": "it reads one bucket's parameters, but other ranks change the rest",
-    "model._create_kvstore": "FeedForward would scale the gradients wrongly, so it is refused",
+    "mod.BaseModule.fit": "ranks with fewer batches would run ahead into the next epoch",
+    "model.FeedForward.fit": "it would scale the gradients wrongly on 'horovod', so that is refused",
+    "kv.create": "a parameter server's names would crash where there is none",
+    "nd.save": "several ranks may write one file, so it is replaced atomically",
+    "npx.save": "likewise",
+    "sym.Symbol.save": "likewise",
+    "gluon.contrib.estimator.Estimator.fit": "the ranks find out which handlers they all have",
+    "gluon.contrib.estimator.GradientUpdateHandler.batch_end": "it would pass this rank's batch size",
+    "gluon.contrib.estimator.EarlyStoppingHandler.epoch_end": "it would go by this rank's metric",
+    "gluon.contrib.estimator.CheckpointHandler._save_checkpoint": "likewise, for the best model",
+    "gluon.contrib.estimator.CheckpointHandler.__init__": "another rank may make the folder first",
+    "gluon.contrib.estimator.CheckpointHandler._save_params_and_trainer": "or remove an old file first",
     "base.get_last_ffi_error": "an operator's error is raised once, but the job's last words need it",
 }
 
@@ -89,9 +100,13 @@ def apply_patches() -> None:
     assert _replacements.keys() == PATCHES.keys()
     for target, (replacement, when) in _replacements.items():
         path, _, name = target.rpartition(".")
-        if hasattr(mx, path.partition(".")[0]):
-            owner = attrgetter(path)(mx)
-            setattr(owner, name, _patched(getattr(owner, name), replacement, when))
+        try:
+            original = attrgetter(target)(mx)
+        except AttributeError:
+            if hasattr(mx, "mod"):
+                raise
+            continue
+        setattr(attrgetter(path)(mx), name, _patched(original, replacement, when))
 
 
 def _patched(original: Function, replacement: Function, when: Function) -> Function:
@@ -178,6 +193,28 @@ def all_rows_of(sparse_param: Any) -> Any:
 def load_into(param: Any, array: Any) -> None:
     """As load_parameters does, which also ends a deferred initialization."""
     param._load_init(array.as_np_ndarray() if mx.is_np_array() or not hasattr(mx, "mod") else array, None)
+
+
+# Of the labels and predictions so far: their number, means, and sums of centred products.
+PEARSON_MOMENTS = ("_label_nums", "_mean_l", "_mean_p", "_sse_l", "_sse_p", "_conv")
+# GluonTS's module with `loss_value`, and the function that calls that for each batch. Seen on 0.17.
+GLUONTS_TRAINER, GLUONTS_BATCH_LOOP = "gluonts.mx.trainer._base", "loop"
+
+
+def modules_in(module: Any) -> list[Any]:
+    """The plain Modules that do a module's work at present: itself, its bucket or its stages."""
+    if isinstance(module, mx.mod.Module):
+        return [module]
+    parts = getattr(module, "_modules", None) or [getattr(module, "_curr_module", None)]
+    return [each for part in parts if part is not None for each in modules_in(part)]
+
+
+def is_recorded_output(array: Any) -> bool:
+    """Unlike autograd.get_symbol, it leaves no error behind for an array outside the graph."""
+    handle = ctypes.c_void_p()
+    if _LIB.MXAutogradGetSymbol(array.handle, ctypes.byref(handle)):
+        return False
+    return mx.sym.Symbol(handle).get_children() is not None
 
 
 def updaters_of(holder: Any) -> list[Any]:

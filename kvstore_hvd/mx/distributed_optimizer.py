@@ -108,3 +108,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 
     def set_wd_mult(self, args_wd_mult: Any) -> None:
         self._optimizer.set_wd_mult(args_wd_mult)
+
+
+def averages_by_itself(optimizer: Any) -> bool:
+    """By name, as Horovod's own may be installed."""
+    return any(each.__name__ == DistributedOptimizer.__name__ for each in type(optimizer).__mro__)

@@ -14,7 +14,7 @@ from kvstore_hvd.collectives.foreign import gpu_support
 from kvstore_hvd.control.operation import CPU
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import logger
-from kvstore_hvd.mx import arrays, compat
+from kvstore_hvd.mx import arrays, autograd, compat
 from kvstore_hvd.mx.arrays import ExchangeError, NDArray
 from kvstore_hvd.process import exit_order
 from kvstore_hvd.runtime import operator_errors
@@ -24,7 +24,18 @@ from kvstore_hvd.runtime.self_test import find_problem
 class _MxnetEngine:
     array_type: type = NDArray
     error_type: type[Exception] = ExchangeError
+    argument_error_type: type[ValueError] = arrays.MxnetArgumentError
     empty = staticmethod(arrays.empty)
+    is_recording = staticmethod(mx.autograd.is_recording)
+    has_gradient = staticmethod(autograd.has_gradient)
+    record = staticmethod(autograd.record)
+    is_float = staticmethod(arrays.is_float)
+    duplicate = staticmethod(arrays.duplicate)
+    to_numpy = staticmethod(arrays.to_numpy)
+    fill = staticmethod(arrays.fill)
+
+    def rows(self, array: Any, first: int, end: int) -> Any:
+        return array[first:end] if end > first else None
 
     def address(self, new_array: Any) -> int:
         return compat.address_of(new_array)

@@ -2,7 +2,7 @@
 
 import mxnet as mx
 
-from kvstore_hvd.mx import checkpoints, compat, engine, module, trainer  # noqa: F401  # they declare patches
+from kvstore_hvd.mx import checkpoints, compat, engine, fit, module, saves, trainer  # noqa: F401  # patches
 from kvstore_hvd.mx.store import Horovod
 from kvstore_hvd.mx.sync_batch_norm import register_operator
 from kvstore_hvd.training import saved

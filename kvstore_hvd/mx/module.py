@@ -10,9 +10,9 @@ from typing import Any
 
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.compat import InsideModule, attached, patch
-from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
+from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_by_itself
 from kvstore_hvd.mx.optimizer import OptimizerUpdate
-from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, claim, is_ours
+from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table
@@ -149,6 +149,14 @@ def _initialize_kvstore(*_: Any, **__: Any) -> None:
     """`ModuleAdapter.send_weights` follows."""
 
 
+def _store_for(call: inspect.BoundArguments, module: Any) -> Any:
+    """Also puts it into the call."""
+    call.apply_defaults()
+    if not averages_by_itself(call.arguments.get("optimizer")):
+        call.arguments["kvstore"] = chosen(call.arguments["kvstore"], module)
+    return call.arguments["kvstore"]
+
+
 @patch("mod.Module.init_optimizer")
 def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) -> None:
     call, inside = inspect.signature(original).bind(module, *args, **kwargs), InsideModule(module)
@@ -159,18 +167,23 @@ def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) ->
             attached(module).send_weights()
         original(module, *args, **kwargs)
         return
-    store: Any = call.arguments.get("kvstore")
-    optimizer: Any = call.arguments.get("optimizer")
+    store, optimizer = _store_for(call, module), call.arguments["optimizer"]
     own_batch = inside.group.batch_size
     averages = isinstance(optimizer, DistributedOptimizer)
     compat.attach(module, None)
     if is_ours(store):
+        if any(each.__name__ == "SVRGModule" for each in type(module).__mro__):
+            raise NotImplementedError(
+                "SVRGModule cannot train on several ranks without parameter servers: it keeps its full "
+                "gradients among the store's weights. Use mx.mod.Module, or one process with kvstore='local'."
+            )
         call.arguments["kvstore"] = store = claim(store)
-        if not averages:  # Module divides by this
-            inside.group.batch_size = int(store.exchange.count("the batch size", [own_batch])[0])
+        if not averages:
+            inside.group.batch_size = store.divisor(own_batch)
     states, inside.states_to_load = inside.states_to_load, None
     try:
-        original(*call.args, **call.kwargs)
+        with store.under_own_name() if is_ours(store) else contextlib.nullcontext():
+            original(*call.args, **call.kwargs)
     finally:
         inside.group.batch_size = own_batch
     if is_ours(store):
@@ -241,10 +254,10 @@ def _init_optimizer_of_buckets(original: Method, buckets: Any, *args: Any, **kwa
     if adapter := _adapter_of_buckets(buckets):  # a second fit(), which may have set other weights
         InsideModule(InsideModule(buckets).default_bucket).host_is_stale = True
         adapter.send_weights()
-    given = inspect.signature(original).bind(buckets, *args, **kwargs).arguments
-    ours = is_ours(given.get("kvstore")) or isinstance(given.get("optimizer"), DistributedOptimizer)
+    call = inspect.signature(original).bind(buckets, *args, **kwargs)
+    ours = is_ours(_store_for(call, buckets)) or isinstance(call.arguments["optimizer"], DistributedOptimizer)
     with _in_default_bucket(buckets) if ours else contextlib.nullcontext():
-        original(buckets, *args, **kwargs)
+        original(*call.args, **call.kwargs)
 
 
 @patch("mod.BucketingModule.update", when=_adapter_of_buckets)
@@ -259,9 +272,12 @@ def _get_params_of_buckets(original: Method, buckets: Any) -> Any:
         return original(buckets)
 
 
-@patch("model._create_kvstore", when=is_ours)
-def _refuse_feed_forward(*_: Any) -> None:
-    raise NotImplementedError(
-        "mx.model.FeedForward cannot use the 'horovod' store: it would scale the gradients wrongly. "
-        "Use mx.mod.Module, whose fit takes the same symbol and data."
-    )
+@patch("model.FeedForward.fit")
+def _fit_feed_forward(original: Method, model: Any, *args: Any, **kwargs: Any) -> None:
+    store = _store_for(inspect.signature(original).bind(model, *args, **kwargs), model)
+    if is_ours(store) and "dist" not in getattr(store, "type", store):
+        raise NotImplementedError(
+            "mx.model.FeedForward cannot use the 'horovod' store: it would scale the gradients wrongly. "
+            "Use mx.mod.Module, whose fit takes the same symbol and data, or pass kvstore='dist_sync'."
+        )
+    original(model, *args, **kwargs)

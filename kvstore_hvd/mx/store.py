@@ -1,9 +1,10 @@
-"""The store that `mx.kv.create('horovod')` makes."""
+"""The store that `mx.kv.create('horovod')` makes, as do the names of MXNet's parameter server."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -13,10 +14,11 @@ from kvstore_hvd._native import can_receive
 from kvstore_hvd.collectives.communicator import checked_root
 from kvstore_hvd.collectives.job import barrier, init
 from kvstore_hvd.collectives.process_sets import global_process_set
-from kvstore_hvd.mx import arrays
+from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.arrays import NDArray
 from kvstore_hvd.mx.optimizer import OptimizerUpdate
 from kvstore_hvd.mx.two_bit import codec_of
+from kvstore_hvd.training import store_names
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.key_values import KeyValues
 from kvstore_hvd.training.parameters import Table
@@ -29,15 +31,36 @@ class Horovod(mx.kv.KVStore):
     Every rank holds all stored values and runs the optimizer, if there is one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = store_names.OWN, averages: bool = False) -> None:
+        """One that `averages` stands in for a local store, whose script knows only its own batch size."""
         init()
-        self.exchange = Exchange("store", global_process_set.communicator, arrays)
+        self.name, self.averages = name.lower(), averages
+        self.exchange = self.open("store")
         self.stored = KeyValues(self.exchange, NDArray)
         self.model: Any = None  # the adapter of the Trainer or Module that updates here
         self.compression: Mapping[str, Any] | None = None
         self.is_claimed = False  # by a Trainer or Module
         self._runtime = self.exchange.communicator.runtime
         self._values = self.stored.values
+
+    def open(self, kind: str) -> Exchange:
+        ranks = global_process_set.communicator
+        return Exchange(kind, ranks, arrays, 1 / ranks.size if self.averages else 1.0)
+
+    @contextlib.contextmanager
+    def under_own_name(self) -> Iterator[None]:
+        """Trainer and Module restrict and rescale for a parameter server when they see its name."""
+        name, self.name = self.name, store_names.OWN
+        try:
+            yield
+        finally:
+            self.name = name
+
+    def divisor(self, own_batch: int) -> float:
+        """What a Module divides by. MXNet's goes by the global batch only for a name with '_sync'."""
+        total = int(self.exchange.count("the batch size", [own_batch])[0])
+        is_global = "_sync" in self.name or (self.name == store_names.OWN and not self.averages)
+        return total if is_global else total / self.num_workers
 
     def __del__(self) -> None:
         """There is no handle for KVStore's destructor to free."""
@@ -47,7 +70,7 @@ class Horovod(mx.kv.KVStore):
 
     @property
     def type(self) -> str:
-        return "horovod"
+        return self.name
 
     @property
     def rank(self) -> int:
@@ -178,18 +201,36 @@ class Horovod(mx.kv.KVStore):
         return self.model.replica if self.model else self.stored.replica
 
     def _send_command_to_servers(self, head: int, body: str) -> None:
-        raise NotImplementedError("A 'horovod' store has no servers to send a command to.")
+        raise NotImplementedError(f"This {self.name!r} store has no servers to send a command to.")
 
 
 def is_ours(kvstore: Any) -> bool:
-    return isinstance(kvstore, Horovod) or (isinstance(kvstore, str) and kvstore.lower() == "horovod")
+    return isinstance(kvstore, Horovod) or (isinstance(kvstore, str) and store_names.is_ours(kvstore))
+
+
+def chosen(kvstore: Any, owner: Any) -> Any:
+    """What a Trainer or Module trains on, given what the script has passed."""
+    if is_ours(kvstore) or not (isinstance(kvstore, str) or type(kvstore) is mx.kv.KVStore):
+        return kvstore
+    name = getattr(kvstore, "type", kvstore)
+    is_local = name.lower() not in mx.kv.KVStoreBase.kv_registry  # unlike another library's
+    return (
+        Horovod(averages=True) if is_local and store_names.takes_over(name, type(owner).__name__) else kvstore
+    )
+
+
+@compat.patch("kv.create")
+def _create(original: Callable[[str], Any], name: str = "local") -> Any:
+    return Horovod(name) if isinstance(name, str) and is_ours(name) else original(name)
 
 
 def claim(kvstore: Horovod | str) -> Horovod:
     """A store for its first Trainer or Module, and one like it for each further one or for its name."""
-    store = kvstore if isinstance(kvstore, Horovod) and not kvstore.is_claimed else Horovod()
-    if isinstance(kvstore, Horovod) and kvstore.compression:
-        store.set_gradient_compression(kvstore.compression)
+    store = Horovod(kvstore) if isinstance(kvstore, str) else kvstore
+    if store.is_claimed:
+        store, compression = Horovod(store.name, store.averages), store.compression
+        if compression:
+            store.set_gradient_compression(compression)
     store.is_claimed = True
     return store
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,12 +14,13 @@ from kvstore_hvd.collectives.compression import Compression
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.compat import attached, data_of, gradients_of, patch
-from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer
+from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_by_itself
+from kvstore_hvd.mx.estimator import adapt_gluonts
 from kvstore_hvd.mx.optimizer import OptimizerUpdate
-from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, claim, is_ours
+from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
 from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.mx.watch import before_read, watch_of
-from kvstore_hvd.training.averaging import Averaging
+from kvstore_hvd.training.averaging import Averaging, mention_means
 from kvstore_hvd.training.compression import codec_for
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
@@ -176,6 +178,7 @@ class DistributedTrainer(mx.gluon.Trainer):
             optimizer = optimizer.wrapped
         super().__init__(params, optimizer, optimizer_params=optimizer_params, kvstore=None)
         averaging = Averaging(process_set, gradient_predivide_factor, num_groups)
+        averaging.leave_means_if_asked()
         if exchange := averaging.open(f"trainer {prefix!r}" if prefix else "trainer", arrays):
             exchange.compress(codec_for(compression, arrays))
             TrainerAdapter(self, params, exchange, None, averaging.groups).trainer.scale *= (
@@ -201,11 +204,15 @@ def _create(original: Method, trainer: Any, params: Any, *args: Any, **kwargs: A
     original(trainer, params, *args, **kwargs)
     inside = compat.InsideTrainer(trainer)
     options, optimizer = inside.store_options, inside.optimizer
+    if not averages_by_itself(optimizer):
+        options["kvstore"] = chosen(options["kvstore"], trainer)
     if is_ours(options["kvstore"]):
         options["kvstore"] = store = claim(options["kvstore"])
         if options["update_on_kvstore"] is None:
             options["update_on_kvstore"] = inside.has_sparse_weight or asked_to_update_on_store()
-        TrainerAdapter(trainer, params, Exchange("trainer", global_process_set.communicator, arrays), store)
+        TrainerAdapter(trainer, params, store.open("trainer"), store)
+        if store.averages:
+            adapt_gluonts()
     elif isinstance(optimizer, DistributedOptimizer) and not (inside.has_sparse_weight or inside.compression):
         local = "dist" not in str(getattr(options["kvstore"], "type", options["kvstore"]))
         if local and (exchange := optimizer.open_for_a_model()):
@@ -218,7 +225,8 @@ def _init_kvstore(original: Method, trainer: Any) -> None:
     adapter = _adapter(trainer)
     adapter.is_starting = True
     try:
-        original(trainer)
+        with adapter.store.under_own_name() if adapter.store else contextlib.nullcontext():
+            original(trainer)
     finally:
         adapter.is_starting = False
     if adapter.store and adapter.store.compression:
@@ -271,6 +279,8 @@ def _update(original: Method, trainer: Any, batch_size: Any, ignore_stale_grad: 
 @patch("gluon.Trainer.allreduce_grads", when=attached)
 def _allreduce_grads(original: Method, trainer: Any) -> None:
     _before_summing(trainer, None)
+    if isinstance(trainer, DistributedTrainer):
+        mention_means(attached(trainer).replica.exchange, attached(trainer).replica.table)
     original(trainer)
 
 

@@ -1,4 +1,4 @@
 """The running job: its queues, coordinator threads and watchdog.
 
-Only `session`, `spaces` and `operator_errors` may be imported before the job starts: others start MPI.
+Only `session`, `spaces`, `launchers` and `operator_errors` can be imported without starting MPI.
 """

@@ -20,9 +20,9 @@ from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import insist
 from kvstore_hvd.process import exits, forks, signals
 from kvstore_hvd.process.abort import abort_job
+from kvstore_hvd.runtime.launchers import launched
 from kvstore_hvd.settings import Settings
 
-_LAUNCHED_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _SHORTEST_WAIT_SECONDS = 5.0  # imports take their time, however short the stall times are
 
 
@@ -111,14 +111,13 @@ def open_communicator(wanted: Sequence[int] | MPI.Intracomm | None) -> MPI.Intra
 
 
 def _check_launcher() -> None:
-    launched = {name: int(os.environ[name]) for name in _LAUNCHED_SIZES if os.environ.get(name, "").isdigit()}
-    # One launcher may run inside another's job, so any that says 1 is believed.
-    if MPI.COMM_WORLD.size == 1 and min(launched.values(), default=1) > 1:
-        (variable, count), vendor = next(iter(launched.items())), MPI.get_vendor()[0]
+    count, _, variable = launched(os.environ)
+    if MPI.COMM_WORLD.size == 1 and count > 1:
+        vendor = MPI.get_vendor()[0]
         raise CollectiveError(
             f"The launcher started {count} processes ({variable}), but the MPI library in use, {vendor}, "
             "sees a job of one, so each process would train alone. Start the job with hvdrun or with the "
-            f"mpiexec of {vendor}, or point MPI4PY_LIBMPI to the library of your launcher."
+            f"mpiexec of {vendor}. If your launcher is another MPI's, MPI4PY_LIBMPI can name its library."
         )
 
 

@@ -11,6 +11,7 @@ from kvstore_hvd.training.drift import DriftWatch, compare
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table
+from kvstore_hvd.training.same_data import notice_same_data
 from kvstore_hvd.training.update import Nature, Update
 
 
@@ -60,6 +61,7 @@ class Replica:
 
     def sum_gradients(self) -> None:
         self.begin()
+        notice_same_data(self.exchange, self.trained)
         trained = [each for each in self.table.in_layer_order if each.gradients()]
         sum_in_buckets(self.exchange, trained, self.groups)
 

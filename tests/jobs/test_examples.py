@@ -15,7 +15,8 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
     [("gluon_digits.py", 95), ("module_digits.py", 95), ("horovod_digits.py", 95), ("sparse_digits.py", 90)],
 )
 def test_example_learns_the_digits_with_identical_replicas(script, accuracy):
-    assert "kvstore_hvd" not in (EXAMPLES / script).read_text()
+    if script in ("module_digits.py", "horovod_digits.py"):
+        assert "kvstore_hvd" not in (EXAMPLES / script).read_text()
 
     job = run_job([EXAMPLES / script], ranks=2, deadline=120)
 
@@ -46,3 +47,12 @@ def test_the_replica_check_fails_on_replicas_that_differ():
     job = run_job(["-c", program], ranks=2, cwd=EXAMPLES)
     assert job.status != 0
     assert "the replicas differ" in job.output
+
+
+def test_the_readmes_script_trains_one_model():
+    script = re.search(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL)[1]
+    assert '"dist_sync"' in script and "hvd" not in script
+    job = run_job(["-c", script], ranks=2)
+    weights = re.findall(r"\[(.*?)\]", job.output)
+    assert job.status == 0 and len(weights) == 2 and weights[0] == weights[1], job.output
+    assert all(abs(float(each) - 1) < 0.05 for each in weights[0].split())

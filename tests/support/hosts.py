@@ -141,6 +141,17 @@ class Hosts:
                 if all(mark in variables for mark in marks):
                     os.kill(int(environ.parent.name), signal.SIGSTOP)
 
+    def add_bridge(self, name, address):
+        """Give every host an interface that leads nowhere, as Docker does. Loopback hosts get none."""
+        for namespace in self._namespaces.values():
+            namespace.ip(
+                f"link add name {name} type bridge",
+                f"link add name inner master {name} up type veth peer name container",
+                "link set dev container up",
+                f"address add {address} dev {name}",
+                f"link set dev {name} up",
+            )
+
     def ssh_calls(self):
         """The arguments of each call of ssh so far, a string for each."""
         return (self._directory / "ssh.log").read_text().splitlines()

@@ -1,0 +1,140 @@
+"""Whole jobs from mpirun's lines, on hosts with a docker0, under other launchers, and from a function."""
+
+import os
+import re
+import sys
+
+import pytest
+
+import kvstore_hvd as hvd
+from support.hosts import Hosts
+from support.jobs import run_hvdrun, run_job
+from support.mpis import SETTINGS
+
+RANKS = {"mpich": 2, "openmpi": 3}
+REPORT = """
+import os, sys, numpy, kvstore_hvd as hvd
+hvd.init()
+total = hvd.allreduce(numpy.ones(100000), op=hvd.Sum)[-1]
+sys.stdout.buffer.write(os.fsencode(f"sum {total} {[os.environ.get(name) for name in sys.argv[1:]]!a}\\n"))
+"""
+
+
+def reported(job):
+    assert (job.status, job.leftovers) == (0, []), job.output
+    return re.findall(r"sum ([\d.]+) (.*)", job.output)
+
+
+def test_a_line_of_mpirun_with_an_accented_path_under_the_c_locale(mpi, tmp_path):
+    folder, ranks = tmp_path / "é", RANKS[mpi]
+    folder.mkdir()
+    (folder / "job.yaml").write_text(f"timeline:\n  filename: {folder}/é.json\n", "utf-8")
+    line = f"--allow-run-as-root -np {ranks} -H localhost:{ranks} -bind-to none -map-by slot"
+    line += " -x PATH -mca pml ob1"
+    words = ["--mpi-args", "-x 'NOTE=a b=c' -mca btl ^openib", "--config-file", folder / "job.yaml"]
+    command = ["--output-filename", folder, "--kvstore", "horovod", sys.executable, "-c", REPORT]
+    env = {"LC_ALL": "C", "PYTHONUTF8": 0, "OMPI_MCA_btl": None}
+    job = run_hvdrun(
+        [*line.split(), *words, *command, "NOTE", "KVSTORE_HVD_KVSTORE"], mpi=mpi, env=env, cwd=folder
+    )
+    assert reported(job) == [(f"{ranks}.0", "['a b=c', 'horovod']")] * ranks
+    assert ("dropped: --mca pml ob1, --mca btl" in job.output) == (mpi == "mpich")
+    assert (folder / "é.json").stat().st_size and "sum" in (folder / "rank.1/stdout").read_text()
+
+
+def test_hosts_that_all_have_a_docker0_inside_slurm(mpi):
+    with Hosts((RANKS[mpi] - 1, 1)) as hosts:
+        hosts.add_bridge("docker0", "172.17.0.1/16")
+        env = dict.fromkeys(name for name in [*hosts.env, *SETTINGS] if re.search("IFACE|if_include", name))
+        env = env if hosts.mode == "namespaces" else {}  # or the job would use the machine's own network
+        env |= {"HYDRA_BOOTSTRAP": "slurm", "HYDRA_LAUNCHER_EXTRA_ARGS": "--external-launcher"}
+        command = ["-H", hosts.spec, "-p", "2222", sys.executable, "-c", REPORT, "NCCL_SOCKET_IFNAME"]
+        job = run_hvdrun(command, mpi=mpi, hosts=hosts, env=env, deadline=30)
+        assert all("-p 2222" in call and "external" not in call for call in hosts.ssh_calls())
+    sums, interfaces = zip(*reported(job))
+    assert sums == (f"{RANKS[mpi]}.0",) * RANKS[mpi]
+    assert hosts.mode != "namespaces" or set(interfaces) == {"['net0']"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "error"),
+    [
+        ({"WORLD_SIZE": 2, "RANK": 0}, "started 2 processes (WORLD_SIZE)"),
+        ({"PADDLE_TRAINERS_NUM": 3, "PADDLE_TRAINER_ID": 1}, "started 3 processes (PADDLE_TRAINERS_NUM)"),
+        ({"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 0, "SLURM_PTY_PORT": 40000}, ""),
+    ],
+)
+def test_a_process_that_mpi_did_not_launch(variables, error):
+    job = run_job(["-c", REPORT], mpi=None, env=variables)
+    assert bool(job.status) == bool(error) and (error or "sum 1.0") in job.output, job.output
+
+
+NOTEBOOK = """
+import contextlib, io, sys, threading, horovod, numpy
+
+def train(scale, offset):
+    import horovod.mxnet as hvd
+    hvd.init()
+    print("hello from", hvd.rank())
+    return hvd.rank(), hvd.allreduce(hvd.rank() * scale, op=hvd.Sum) + offset + len(ballast), ballast
+
+def cell():
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        results = horovod.run(train, (10,), {"offset": 0.5}, hosts=sys.argv[1], use_mpi=True, ssh_port=2222)
+    print([each[:2] for each in results], shown.getvalue().count("hello from"), results[2][2] == ballast)
+
+ballast = bytes(1000000)
+threading.Thread(target=cell).start()
+"""
+
+
+def test_run_from_a_notebook_on_separate_hosts(mpi):
+    with Hosts((1, 2)) as hosts:
+        job = run_job(["-c", NOTEBOOK, hosts.spec], mpi=None, library=mpi, hosts=hosts)
+    assert f"{[(rank, 1000030.5) for rank in range(3)]} 3 True" in job.output and not job.leftovers, (
+        job.output
+    )
+
+
+FAILURES = """
+import os, kvstore_hvd as hvd
+
+class Odd(Exception):
+    def __init__(self, first, second):
+        super().__init__(first + second)
+
+def fail(how):
+    hvd.init()
+    if hvd.rank() == 1:
+        how()
+    return hvd.allreduce(1)
+
+def odd():
+    raise Odd("a", "b")
+
+for how in (lambda: {}["missing"], odd, lambda: os._exit(3)):
+    try:
+        hvd.run(fail, (how,), np=2)
+    except Exception as error:
+        print("caught", repr(error)[:48], str(error.__cause__)[:10])
+"""
+
+
+def test_run_raises_what_the_failing_rank_raised():
+    job = run_job(["-c", FAILURES], mpi=None)
+    assert re.findall("^caught (.*)", job.output, re.MULTILINE) == [
+        "KeyError('missing') on rank 1:",
+        "RuntimeError('Odd: ab') on rank 1:",
+        "RuntimeError('The job ended with status 3, with  None",
+    ], job.output
+    assert not job.leftovers
+
+
+def test_run_refuses_bad_arguments_before_it_starts():
+    for options, message in [
+        ({"np": 3, "hosts": "localhost:2"}, "too few slots"),
+        ({"np": 1, "num_proc": 2}, "Give one"),
+        ({"ssh_prot": 22}, "did you mean --ssh-port"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.run(os.getpid, **options)
