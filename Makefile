@@ -48,7 +48,7 @@ $(INSTALLED): pyproject.toml setup.py kvstore_hvd.pth | $(PY)
 	touch $@
 
 # The folder is listed so that removing a source counts as a change.
-$(NATIVE): ops $(wildcard ops/*.cc ops/*.h) cuda/channels.cu
+$(NATIVE): ops $(wildcard ops/*.cc ops/*.h cuda/*.cu)
 	@echo "Compiling ops/"
 	$(PY) setup.py --quiet build_ext --inplace --force
 

@@ -69,7 +69,11 @@ native = Extension(
     define_macros=[("Py_LIMITED_API", "0x03090000")],
     py_limited_api=True,
     # Fused multiply-adds would round differently on hosts with and without them.
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
+    # The last two let square roots and clipping be vectorised, and change no result.
+    extra_compile_args=[
+        *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-pthread"),
+        *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    ],
     extra_link_args=["-pthread"],
     language="c++",
 )

@@ -32,6 +32,17 @@ def batch_norm_operator(run_pass: Callable[[str, memoryview, memoryview], str], 
 def batch_norm_is_used() -> bool: ...
 def measure_channels(work: int, two_rows: int, /) -> None: ...
 def apply_channels(work: int, sums: int, /) -> None: ...
+def take_fresh_marks(arrays: list[Any], /) -> bool:
+    """If backward has written the gradients of all these MXNet arrays, mark them stale and say so."""
+
+# The numbers; two int64 for each gradient: its Formula and its place in the numbers; five arrays or None
+# for each: the weight, its float32 master and the states; the member and members of shards, or 0 and 1.
+_Update = tuple[Numbers, bytes, list[Any], int, int]
+
+def push_update(priority: int, gradients: list[Any], update: _Update, /) -> None:
+    """An engine op that updates by gradients which hold their sums already."""
+
+def set_update_threads(threads: int, /) -> None: ...
 def use_simd(wanted: bool, /) -> str:
     """Choose the host loops, and return their name."""
 
@@ -63,6 +74,14 @@ def ping_main_thread() -> None: ...
 def main_thread_answered() -> bool: ...
 
 @final
+class Numbers:
+    """What a step's updates wait for."""
+
+    def give(self, values: bytes, error: str = "", /) -> None:
+        """Doubles: a `Common`, then by tensor the rates, the decays and two bias corrections. Only the first
+        call counts. The updates that were waiting run before it returns, or fail with the error."""
+
+@final
 class Ticket:
     """The completion of one use."""
 
@@ -81,6 +100,8 @@ class Transfer:
         """CUDA events that callers recorded on their streams. Wait for them before touching the rows."""
     def uses(self) -> list[tuple[int, float, float]]:
         """For each entry its tag, and when it was submitted and ready, on time.monotonic()."""
+    def times(self) -> tuple[float, float, float, float] | None:
+        """Once it is finished: when, and a plan's seconds of pack, reduce and unpack."""
     def set_outputs(self, addresses: Sequence[int], /) -> None: ...
     def finish(self, error: str = "", /) -> None:
         """Release whatever waits on the tensors, from any thread. Only the first call counts."""
@@ -105,8 +126,25 @@ class Route:
     def __init__(
         self, tiers: Sequence[_Tier], steps: Sequence[tuple[int, int]], piece_bytes: int, /
     ) -> None: ...
-    def allreduce(self, transfer: Transfer, recipe: _Recipe, /) -> tuple[float, float, float]:
-        """Reduce the rows, without finishing the transfer. Returns the seconds of pack, reduce and unpack."""
+    def allreduce(self, transfer: Transfer, recipe: _Recipe, /) -> None:
+        """Reduce the rows, without finishing the transfer."""
+
+@final
+class Plan:
+    """How a batch runs through host memory; see ops/job.h."""
+
+    def __init__(
+        self,
+        route: Route,
+        flow: int,
+        recipe: _Recipe,
+        priority: int,
+        slice_bytes: int,
+        order: Sequence[int],
+        own: int,
+        share_bytes: Sequence[Sequence[int]],
+        /,
+    ) -> None: ...
 
 @final
 class Queue:
@@ -114,7 +152,15 @@ class Queue:
 
     def __init__(self) -> None: ...
     def push(
-        self, space: bytes, key: int | str, operation: bytes, priority: int, inputs: Any, outputs: Any, /
+        self,
+        space: bytes,
+        key: int | str,
+        operation: bytes,
+        priority: int,
+        inputs: Any,
+        outputs: Any,
+        update: _Update = ...,
+        /,
     ) -> None:
         """Submit MXNet arrays (one, or a list) through the engine. An output may be None."""
     def push_tracked(
@@ -150,6 +196,11 @@ class Queue:
     def set_batching(self, cycle_seconds: float, threshold: int, /) -> None: ...
     def set_gpu_spin(self, seconds: float, /) -> None:
         """Let the coordinator spin this long for the next GPU tensor of a bucket, or for events."""
+    def set_idle_spin(self, seconds: float, /) -> None:
+        """Let the coordinator spin this long for any tensor before it sleeps."""
+    def end_step(self) -> None: ...
+    def waited(self) -> float:
+        """Summed over the steps: the seconds from the last tensor's being ready to the last one's release."""
     def spin_for_events(self, query: int, events: Sequence[int], /) -> bool:
         """Whether the C function `query` gave 0 for all events, in time and before the queue had news."""
     def wake(self) -> None: ...
@@ -162,9 +213,11 @@ class Cycle:
 
     def __init__(self, queue: Queue, stages: Sequence[Window | int], /) -> None:
         """A round ANDs over each stage in turn: a window, or an MPI communicator's handle."""
-    def defer(self, route: Route, transfer: Transfer, recipe: _Recipe, /) -> None:
-        """Run and finish this allreduce at the start of the next `advance` or `flush`."""
+    def defer(self, plan: Plan, transfer: Transfer, /) -> None:
+        """Run and finish it in the next `advance` or `flush`, or if sliced, a slice after each round."""
     def flush(self) -> None: ...
+    def drain(self) -> None:
+        """Finish the sliced ones too."""
     def round(self, header: bytes, standing: bytes, /) -> bytes:
         """The AND of all ranks' offers: `header`, then the ready cache bits ORed with `standing`."""
     def advance(self, header: bytes, standing: bytes, patience: float, restless: bool, /) -> bytes | None:

@@ -148,6 +148,9 @@ class Settings:
     gradient_means: bool | None = _variable("KVSTORE_HVD_GRADIENT_MEANS", _switch, None)
     shared_memory: bool = _variable("KVSTORE_HVD_SHARED_MEMORY", _switch, True)
     simd: bool = _variable("KVSTORE_HVD_SIMD", _switch, True, agreed=False)
+    fuse_updates: bool = _variable("KVSTORE_HVD_FUSE_UPDATES", _switch, True)
+    shard_optimizer: bool = _variable("KVSTORE_HVD_SHARD_OPTIMIZER", _switch, False)
+    summary: bool = _variable("KVSTORE_HVD_SUMMARY", _switch, False, agreed=False)
     force_exchange: bool = _variable("KVSTORE_HVD_FORCE_EXCHANGE", _switch, False)
 
     given: frozenset[str] = frozenset()  # the fields that the user set

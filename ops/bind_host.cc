@@ -120,12 +120,33 @@ PyObject* allreduce(PyObject* self, PyObject* arguments) {
   parse(arguments, "OO", &transfer, &sequence);
   const std::vector<Recipe> recipes = recipes_of(sequence);
   const std::vector<Row>& rows = Class<Transfer>::get(transfer)->rows;
-  const Phases phases = without_gil([&] { return Class<Route>::get(self)->allreduce(rows, recipes); });
-  return Py_BuildValue("ddd", phases.pack, phases.reduce, phases.unpack);
+  without_gil([&] {
+    Phases phases;
+    for (const Recipe& recipe : recipes) {
+      const Stream stream(rows, recipe);
+      Class<Route>::get(self)->run(stream, {0, stream.count}, phases);
+    }
+  });
+  return none();
 }
 
 PyMethodDef methods[] = {HVD_METHOD(allreduce), {}};
 }  // namespace route
+
+namespace plan {
+PyObject* create(PyObject*, PyObject* arguments) {
+  PyObject *route, *recipes, *order, *sizes;
+  int kind, priority;
+  Py_ssize_t slice_bytes, own;
+  parse(arguments, "OiOinOnO", &route, &kind, &recipes, &priority, &slice_bytes, &order, &own, &sizes);
+  const Members members{from_sequence(order, [](PyObject* member) { return size_t(integer(member)); }), size_t(own)};
+  return Class<Plan>::wrap(std::make_shared<Plan>(
+      Plan{Class<Route>::get(route), Plan::Kind(kind), recipes_of(recipes), priority, size_t(slice_bytes), members,
+           from_sequence(sizes, [](PyObject* row) { return from_sequence(row, integer); })}));
+}
+
+PyMethodDef methods[] = {{}};
+}  // namespace plan
 
 namespace cycle {
 Cycle& of(PyObject* self) { return *Class<Cycle>::get(self); }
@@ -140,9 +161,14 @@ PyObject* create(PyObject*, PyObject* arguments) {
 }
 
 PyObject* defer(PyObject* self, PyObject* arguments) {
-  PyObject *route, *transfer, *recipes;
-  parse(arguments, "OOO", &route, &transfer, &recipes);
-  of(self).defer(Class<Route>::get(route), Class<Transfer>::get(transfer), recipes_of(recipes));
+  PyObject *plan, *transfer;
+  parse(arguments, "OO", &plan, &transfer);
+  of(self).defer({Class<Plan>::get(plan), Class<Transfer>::get(transfer)});
+  return none();
+}
+
+PyObject* drain(PyObject* self, PyObject*) {
+  without_gil([&] { of(self).drain(); });
   return none();
 }
 
@@ -165,7 +191,7 @@ PyObject* advance(PyObject* self, PyObject* arguments) {
   parse(arguments, "SSdp", &header, &standing, &patience, &restless);
   Cycle::Words offer = joined(header, standing);
   const size_t header_words = view(header).size() / sizeof(uint64_t);
-  const auto agreed = without_gil([&] { return of(self).advance(std::move(offer), header_words, patience, restless); });
+  const auto agreed = without_gil([&] { return of(self).advance(offer, header_words, patience, restless); });
   return agreed ? to_bytes(*agreed) : none();
 }
 
@@ -183,7 +209,7 @@ PyObject* lateness(PyObject* self, PyObject*) {
 }
 
 PyMethodDef methods[] = {HVD_METHOD(defer), HVD_METHOD(flush),    HVD_METHOD(advance),
-                         HVD_METHOD(round), HVD_METHOD(lateness), {}};
+                         HVD_METHOD(round), HVD_METHOD(lateness), HVD_METHOD(drain), {}};
 }  // namespace cycle
 
 PyMethodDef functions[] = {HVD_METHOD(bind_mpi), HVD_METHOD(await_request), HVD_METHOD(use_simd),
@@ -195,6 +221,7 @@ void add_host(PyObject* module) {
   hvd::use_simd(true);
   Class<Window>::add<window::create>(module, "kvstore_hvd._native.Window", window::methods);
   Class<Route>::add<route::create>(module, "kvstore_hvd._native.Route", route::methods);
+  Class<Plan>::add<plan::create>(module, "kvstore_hvd._native.Plan", plan::methods);
   Class<Cycle>::add<cycle::create>(module, "kvstore_hvd._native.Cycle", cycle::methods);
   require(PyModule_AddFunctions(module, functions) == 0);
 }

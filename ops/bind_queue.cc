@@ -1,4 +1,7 @@
 // Python's view of the queue, of its transfers and of MXNet's arrays. kvstore_hvd/_native.pyi documents it.
+#include <array>
+
+#include "helpers.h"
 #include "python.h"
 #include "transfer.h"
 
@@ -86,6 +89,67 @@ PyObject* can_receive(PyObject*, PyObject* arguments) {
   return PyBool_FromLong(hvd::can_receive(handle_of(output), handle_of(input)));
 }
 
+PyObject* take_fresh_marks(PyObject*, PyObject* arguments) {
+  PyObject* arrays;
+  parse(arguments, "O!", &PyList_Type, &arrays);
+  Handles handles;
+  add_handles(handles, arrays, false);
+  return PyBool_FromLong(hvd::take_fresh_marks(handles));
+}
+
+// From a tuple: the numbers, two int64 for each row (formula, tensor), the arrays, member, members.
+void attach_update(EngineUse& use, PyObject* tuple) {
+  PyObject *numbers, *table, *arrays;
+  Py_ssize_t member, members;
+  parse(tuple, "OSO!nn", &numbers, &table, &PyList_Type, &arrays, &member, &members);
+  const auto update = std::make_shared<Update>();
+  update->numbers = Class<Numbers>::get(numbers);
+  update->member = size_t(member);
+  update->members = size_t(members);
+  for (const auto& [formula, tensor] : from_bytes<std::array<int64_t, 2>>(table)) {
+    update->targets.push_back({{Formula(formula)}, size_t(tensor)});
+  }
+  Handles handles;
+  add_handles(handles, arrays, true);
+  use.attach(update, handles);
+}
+
+PyObject* push_update(PyObject*, PyObject* arguments) {
+  PyObject *gradients, *update;
+  int priority;
+  parse(arguments, "iOO", &priority, &gradients, &update);
+  refuse_in_child();
+  run_self_test();
+  Handles reads;
+  add_handles(reads, gradients, false);
+  const auto use = std::make_shared<EngineUse>(nullptr, "", priority, reads, Handles(reads.size()));
+  attach_update(*use, update);
+  without_gil([&] { EngineUse::push(use); });
+  return none();
+}
+
+PyObject* set_update_threads(PyObject*, PyObject* arguments) {
+  int threads;
+  parse(arguments, "i", &threads);
+  Helpers::of_process().resize(size_t(std::max(threads - 1, 0)));
+  return none();
+}
+
+namespace numbers {
+PyObject* create(PyObject*, PyObject*) { return Class<Numbers>::wrap(std::make_shared<Numbers>()); }
+
+PyObject* give(PyObject* self, PyObject* arguments) {
+  PyObject *table, *error = nullptr;
+  parse(arguments, "S|U", &table, &error);
+  std::vector<double> values = from_bytes<double>(table);
+  std::string message = error ? text(error) : "";
+  without_gil([&] { Class<Numbers>::get(self)->give(std::move(values), std::move(message)); });
+  return none();
+}
+
+PyMethodDef methods[] = {HVD_METHOD(give), {}};
+}  // namespace numbers
+
 namespace ticket {
 PyObject* create(PyObject*, PyObject*) { throw UnsupportedTypeError("only a queue makes tickets"); }
 
@@ -127,6 +191,12 @@ PyObject* uses(PyObject* self, PyObject*) {
   });
 }
 
+PyObject* times(PyObject* self, PyObject*) {
+  const double end = of(self).finished_at;
+  const Phases& phases = of(self).phases;
+  return end ? Py_BuildValue("dddd", end, phases.pack, phases.reduce, phases.unpack) : none();
+}
+
 PyObject* set_outputs(PyObject* self, PyObject* arguments) {
   PyObject* sequence;
   parse(arguments, "O", &sequence);
@@ -146,7 +216,7 @@ PyObject* finish(PyObject* self, PyObject* arguments) {
 }
 
 PyMethodDef methods[] = {HVD_METHOD(table),       HVD_METHOD(ready_events), HVD_METHOD(uses),
-                         HVD_METHOD(set_outputs), HVD_METHOD(finish),       {}};
+                         HVD_METHOD(set_outputs), HVD_METHOD(finish),       HVD_METHOD(times), {}};
 }  // namespace transfer
 
 namespace queue {
@@ -158,8 +228,8 @@ PyObject* create(PyObject*, PyObject*) {
 }
 
 std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool tracked) {
-  PyObject *space, *key, *operation, *number, *inputs, *outputs, *tag = nullptr;
-  require(PyArg_UnpackTuple(arguments, "push", 6, 7, &space, &key, &operation, &number, &inputs, &outputs, &tag));
+  PyObject *space, *key, *operation, *number, *inputs, *outputs, *extra = nullptr;
+  require(PyArg_UnpackTuple(arguments, "push", 6, 7, &space, &key, &operation, &number, &inputs, &outputs, &extra));
   int overflow;
   const long priority = PyLong_AsLongAndOverflow(number, &overflow);
   require(priority != -1 || !PyErr_Occurred());
@@ -179,7 +249,8 @@ std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool track
     g_prepare_gpu = nullptr;
   }
   use->tracked = tracked;
-  use->tag = tag ? integer(tag) : 0;
+  if (extra && tracked) use->tag = integer(extra);
+  else if (extra) attach_update(*use, extra);
   of(self).submit(name_of(space, key), use);
   without_gil([&] { EngineUse::push(use); });
   return use;
@@ -275,6 +346,20 @@ PyObject* set_gpu_spin(PyObject* self, PyObject* arguments) {
   return none();
 }
 
+PyObject* set_idle_spin(PyObject* self, PyObject* arguments) {
+  double seconds;
+  parse(arguments, "d", &seconds);
+  of(self).set_idle_spin(seconds);
+  return none();
+}
+
+PyObject* end_step(PyObject* self, PyObject*) {
+  of(self).end_step();
+  return none();
+}
+
+PyObject* waited(PyObject* self, PyObject*) { return PyFloat_FromDouble(of(self).waited()); }
+
 PyObject* spin_for_events(PyObject* self, PyObject* arguments) {
   PyObject *function, *sequence;
   parse(arguments, "OO", &function, &sequence);
@@ -304,10 +389,12 @@ PyMethodDef methods[] = {HVD_METHOD(push),         HVD_METHOD(push_tracked),  HV
                          HVD_METHOD(misses),       HVD_METHOD(outstanding),   HVD_METHOD(pending),
                          HVD_METHOD(longest_wait), HVD_METHOD(await_drained), HVD_METHOD(set_batching),
                          HVD_METHOD(wake),         HVD_METHOD(close),         HVD_METHOD(running_for),
-                         HVD_METHOD(set_gpu_spin), HVD_METHOD(spin_for_events), {}};
+                         HVD_METHOD(set_gpu_spin), HVD_METHOD(spin_for_events), HVD_METHOD(set_idle_spin),
+                         HVD_METHOD(end_step),     HVD_METHOD(waited),        {}};
 }  // namespace queue
 
-PyMethodDef functions[] = {HVD_METHOD(bind_mxnet), HVD_METHOD(describe_ndarray), HVD_METHOD(can_receive), {}};
+PyMethodDef functions[] = {HVD_METHOD(bind_mxnet), HVD_METHOD(describe_ndarray), HVD_METHOD(can_receive),
+                           HVD_METHOD(push_update), HVD_METHOD(set_update_threads), HVD_METHOD(take_fresh_marks), {}};
 
 }  // namespace
 
@@ -315,6 +402,7 @@ void add_queue(PyObject* module) {
   g_handle_name = Ref(PyUnicode_InternFromString("handle")).release();
   g_value_name = Ref(PyUnicode_InternFromString("value")).release();
   Class<Use>::add<ticket::create>(module, "kvstore_hvd._native.Ticket", ticket::methods);
+  Class<Numbers>::add<numbers::create>(module, "kvstore_hvd._native.Numbers", numbers::methods);
   Class<Transfer>::add<transfer::create>(module, "kvstore_hvd._native.Transfer", transfer::methods);
   Class<Queue>::add<queue::create>(module, "kvstore_hvd._native.Queue", queue::methods);
   require(PyModule_AddFunctions(module, functions) == 0);

@@ -28,35 +28,57 @@ double pop_longest_wait(Cycle::Words& words) {
   return (std::exp2(double(level) / kBitsPerDoubling) - 1) * 1e-6;
 }
 
+bool has_bits(const Cycle::Words& words, size_t header_words) {
+  return std::any_of(words.begin() + header_words, words.end(), [](uint64_t word) { return word != 0; });
+}
+
 }  // namespace
 
-void Cycle::defer(std::shared_ptr<Route> route, std::shared_ptr<Transfer> transfer, std::vector<Recipe> recipes) {
-  jobs_.push_back({std::move(route), std::move(transfer), std::move(recipes)});
+void Cycle::defer(Job job) {
+  if (job.is_sliced()) sliced_.emplace(job.priority(), std::move(job));
+  else jobs_.push_back(std::move(job));
 }
 
 void Cycle::flush() {
-  for (const Job& job : jobs_) {
-    job.route->allreduce(job.transfer->rows, job.recipes);
-    job.transfer->finish("");
-  }
+  for (Job& job : jobs_) job.advance();
   jobs_.clear();
 }
 
-std::optional<Cycle::Words> Cycle::advance(Words offer, size_t header_words, double patience, bool restless) {
+void Cycle::work_before_round() {
   flush();
-  // A rank with anything pending keeps holding rounds, or two that submit in opposite orders deadlock.
-  if (restless || queue_->has_offers()) {
-    const double pause = std::clamp((now() - eventful_at_) * kPauseShareOfLull, kShortestPause, kLongestPause);
-    patience = std::min(patience, was_eventful_ ? 0 : pause);
+  if (std::exchange(slice_is_due_, false) && !sliced_.empty() && sliced_.begin()->second.advance()) {
+    sliced_.erase(sliced_.begin());
   }
-  const Queue::News news = queue_->await_news(patience);
-  if (news.needs_python || !(restless || queue_->has_offers())) return std::nullopt;
-  was_eventful_ = news.new_offers;
-  return hold_round(std::move(offer), header_words);
+}
+
+void Cycle::drain() {
+  do {
+    slice_is_due_ = true;
+    work_before_round();
+  } while (!sliced_.empty());
+}
+
+std::optional<Cycle::Words> Cycle::advance(const Words& offer, size_t header_words, double patience, bool restless) {
+  for (;;) {
+    work_before_round();
+    const bool slicing = !sliced_.empty();
+    // A rank with anything pending keeps holding rounds, or two that submit in opposite orders deadlock.
+    if (restless || queue_->has_offers()) {
+      const double pause = std::clamp((now() - eventful_at_) * kPauseShareOfLull, kShortestPause, kLongestPause);
+      patience = std::min(patience, was_eventful_ ? 0 : pause);
+    }
+    const Queue::News news = queue_->await_news(slicing ? 0 : patience);
+    if (news.needs_python || !(slicing || restless || queue_->has_offers())) return std::nullopt;
+    was_eventful_ = news.new_offers || slicing;
+    Words agreed = hold_round(offer, header_words);
+    // Between two slices most rounds agree on nothing, and Python need not hear of those.
+    const bool is_empty = header_words == 1 && agreed[0] != 0 && !has_bits(agreed, header_words);
+    if (!slicing || !is_empty) return agreed;
+  }
 }
 
 Cycle::Words Cycle::round(Words offer, size_t header_words) {
-  flush();
+  work_before_round();
   was_eventful_ = true;
   return hold_round(std::move(offer), header_words);
 }
@@ -75,9 +97,10 @@ Cycle::Words Cycle::hold_round(Words offer, size_t header_words) {
     }
   }
   const double end = now(), longest_before = pop_longest_wait(offer);
-  was_eventful_ |= std::any_of(offer.begin() + header_words, offer.end(), [](uint64_t word) { return word != 0; });
+  was_eventful_ |= has_bits(offer, header_words);
   was_eventful_ |= offer[0] == 0;  // some rank has news, so a negotiation follows
   if (was_eventful_) eventful_at_ = end;
+  slice_is_due_ = true;
 
   // The scale is coarse, so a rank within one step of the longest wait counts as punctual.
   const double late = longest_before > lateness_.spent * 1.1 ? longest_before - lateness_.spent : 0;

@@ -2,10 +2,10 @@
 // last round, news from the queue, and the next round. Joined, they cost one acquisition of the GIL.
 #pragma once
 
+#include <map>
 #include <optional>
 
-#include "route.h"
-#include "transfer.h"
+#include "job.h"
 
 namespace hvd {
 
@@ -25,28 +25,28 @@ class Cycle {
   Cycle(std::shared_ptr<Queue> queue, std::vector<Stage> stages)
       : queue_(std::move(queue)), stages_(std::move(stages)) {}
 
-  void defer(std::shared_ptr<Route> route, std::shared_ptr<Transfer> transfer, std::vector<Recipe> recipes);
+  // A sliced job runs one slice after each round, unless one of higher priority does. Any other runs in the
+  // next flush. The ranks do both in step, as the rounds' results alone decide.
+  void defer(Job job);
   void flush();
+  void drain();
   bool has_deferred() const { return !jobs_.empty(); }
 
   // `offer` is the header followed by the standing bits. Both return the AND of all ranks' offers.
-  std::optional<Words> advance(Words offer, size_t header_words, double patience, bool restless);
+  std::optional<Words> advance(const Words& offer, size_t header_words, double patience, bool restless);
   Words round(Words offer, size_t header_words);
 
   Lateness lateness();
 
  private:
-  struct Job {
-    std::shared_ptr<Route> route;
-    std::shared_ptr<Transfer> transfer;
-    std::vector<Recipe> recipes;
-  };
-
+  void work_before_round();
   Words hold_round(Words offer, size_t header_words);
 
   std::shared_ptr<Queue> queue_;
   std::vector<Stage> stages_;
   std::vector<Job> jobs_;
+  std::multimap<int, Job, std::greater<>> sliced_;  // by priority, and then the oldest first
+  bool slice_is_due_ = false;
   double eventful_at_ = 0;
   bool was_eventful_ = false;
   std::mutex lateness_mutex_;

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 namespace hvd {
 namespace {
@@ -14,6 +15,7 @@ constexpr int kGpuContext = 2, kDenseStorage = 0;
 // context's worker, and a pinned-CPU id that nobody uses has one that never queues behind compute.
 constexpr Context kOwnWorker{3, 63};
 constexpr int kNormalProperty = 0, kAsyncProperty = 4;
+constexpr size_t kUpdatedPerRow = 5;
 
 // An NDArray returned by value. The destructor makes the compiler return it through a hidden
 // pointer, as MXNet does; MXNDArrayFree runs the real one.
@@ -41,6 +43,8 @@ struct Mxnet {
   int (*to_dlpack)(ArrayHandle, DlpackTensor**);
   int (*free_dlpack)(DlpackTensor*);
   const char* (*last_error)();
+  int (*is_fresh)(ArrayHandle, int*);
+  int (*set_fresh)(ArrayHandle, int);
   // For oneDNN's blocked layouts; builds without oneDNN lack them.
   bool (*chunk_is_blocked)(void* chunk);
   void (*unblock_chunk)(void* chunk);
@@ -88,6 +92,17 @@ ArrayHandle own_handle(ArrayHandle array) {
   return copy;
 }
 
+// An empty shard is given one element, as MXNet has no empty arrays in its classic mode.
+bool holds(ArrayHandle array, size_t count, DType type, int64_t device) {
+  const ArrayFacts facts = describe_array(array);
+  int code, ndim;
+  const int64_t* dims;
+  check(g_mx.dtype(array, &code));
+  check(g_mx.shape(array, &ndim, &dims));
+  const auto own = size_t(std::accumulate(dims, dims + std::max(ndim, 0), int64_t(1), std::multiplies<>()));
+  return facts.storage_type == kDenseStorage && facts.device == device && DType(code) == type && (own == count || count == 0);
+}
+
 bool by_chunk(ArrayHandle a, ArrayHandle b) { return std::less<void*>()(chunk_of(a), chunk_of(b)); }
 
 // The engine takes each variable once, and views of one array share theirs.
@@ -117,6 +132,8 @@ void bind_mxnet(int version, const std::function<void*(const char*)>& lookup) {
   find(g_mx.to_dlpack, "to_dlpack");
   find(g_mx.free_dlpack, "free_dlpack");
   find(g_mx.last_error, "last_error");
+  find(g_mx.is_fresh, "is_fresh");
+  find(g_mx.set_fresh, "set_fresh");
   find(g_mx.chunk_is_blocked, "chunk_is_blocked", false);
   find(g_mx.unblock_chunk, "unblock_chunk", g_mx.chunk_is_blocked != nullptr);
   find(g_mx.unblocked_copy, "unblocked_copy", g_mx.chunk_is_blocked != nullptr);
@@ -127,6 +144,16 @@ ArrayFacts describe_array(ArrayHandle array) {
   check(g_mx.storage_type(array, &storage_type));
   check(g_mx.context(array, &context_type, &context_id));
   return {storage_type, context_type == kGpuContext ? context_id : kCpu, chunk_of(array)};
+}
+
+bool take_fresh_marks(const Handles& arrays) {
+  for (ArrayHandle array : arrays) {
+    int fresh;
+    check(g_mx.is_fresh(array, &fresh));
+    if (!fresh) return false;
+  }
+  for (ArrayHandle array : arrays) check(g_mx.set_fresh(array, 0));
+  return true;
 }
 
 bool can_receive(ArrayHandle output, ArrayHandle input) {
@@ -202,11 +229,36 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
   }
 }
 
+void EngineUse::attach(std::shared_ptr<Update> planned, const Handles& arrays) {
+  if (planned->targets.size() != rows.size() || arrays.size() != kUpdatedPerRow * rows.size()) {
+    throw std::invalid_argument("an update needs a target and five arrays for each gradient");
+  }
+  updated_.reserve(arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const Row& row = rows[i / kUpdatedPerRow];
+    Operands& operands = planned->targets[i / kUpdatedPerRow].operands;
+    const size_t place = i % kUpdatedPerRow, whole = size_t(row.bytes) / item_size(row.type);
+    const bool is_half = row.type == DType::kFloat16;
+    const bool needed = place == 0 || (place == 1 ? is_half : place - 2 < state_count(operands.formula));
+    const size_t count = place == 0 ? whole : shard_of(whole, planned->member, planned->members).count;
+    if (needed != bool(arrays[i]) || !(is_half || row.type == DType::kFloat32 || row.type == DType::kFloat64) ||
+        (needed && !holds(arrays[i], count, place > 0 && is_half ? DType::kFloat32 : row.type, row.device))) {
+      throw std::invalid_argument("a weight or state does not fit its gradient");
+    }
+    operands.type = row.type;
+    updated_.push_back(needed ? own_handle(arrays[i]) : nullptr);
+  }
+  update = std::move(planned);
+}
+
 void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   Arena<64> arena;
   Handles reads(&arena), writes(&arena);
   for (const Arrays& pair : use->arrays_) {
     if (pair.output) writes.push_back(pair.output);
+  }
+  for (ArrayHandle array : use->updated_) {
+    if (array) writes.push_back(array);
   }
   keep_distinct(writes);
   for (Arrays& pair : use->arrays_) {
@@ -223,7 +275,7 @@ void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   t_pushing = nullptr;
   if (status != 0 && !use->on_complete_.function) {
     use->held_for_engine_.reset();
-    use->queue_->retract(*use);
+    if (use->queue_) use->queue_->retract(*use);
   } else if (use->dropped_in_push_) {
     use->queue_->mark_ready(*use, kEarlierFailure);
   }
@@ -239,8 +291,17 @@ void EngineUse::run_v1(void*, void* on_complete, void* self) {
   } catch (const std::exception& error) {
     fault = std::string("its memory cannot be reached (") + error.what() + ")";
   }
+  use.on_granted(std::move(fault));
+}
+
+void EngineUse::on_granted(std::string fault) {
   // The use may complete and be freed before mark_ready returns, and the queue with it.
-  std::shared_ptr<Queue>(use.queue_)->mark_ready(use, std::move(fault));
+  if (!update) return std::shared_ptr<Queue>(queue_)->mark_ready(*this, std::move(fault));
+  const std::shared_ptr<EngineUse> self = held_for_engine_;
+  if (!queue_) return complete(self, fault);
+  if (update->members == 1 || !fault.empty()) return queue_->mark_ready(*this, std::move(fault));
+  // The ranks cannot put off an update in the middle of their exchange.
+  update->numbers->when_given([self] { self->queue_->mark_ready(*self, self->update->numbers->error()); });
 }
 
 void EngineUse::run_v2(void* context, void* on_start, void* on_complete, void* self) {
@@ -265,6 +326,13 @@ void EngineUse::find_addresses() {
     rows[i].input = address_of(input);
     rows[i].output = output == input ? rows[i].input : output ? address_of(output) : nullptr;
   }
+  for (size_t i = 0; i < updated_.size(); ++i) {
+    Operands& operands = update->targets[i / kUpdatedPerRow].operands;
+    char** const places[] = {&operands.weight, &operands.master, operands.states, operands.states + 1, operands.states + 2};
+    if (updated_[i] && is_blocked(updated_[i])) g_mx.unblock_chunk(chunk_of(updated_[i]));
+    *places[i % kUpdatedPerRow] = updated_[i] ? address_of(updated_[i]) : nullptr;
+    operands.gradient = rows[i / kUpdatedPerRow].input;
+  }
 }
 
 void EngineUse::release(const std::string& error) {
@@ -277,7 +345,7 @@ void EngineUse::release(const std::string& error) {
 void EngineUse::engine_is_done(void* self) {
   const std::shared_ptr<EngineUse> use = std::move(static_cast<EngineUse*>(self)->held_for_engine_);
   // The engine skips an op whose arrays carry an error. The other ranks must hear of it.
-  if (use->on_complete_.function) return;
+  if (use->on_complete_.function || !use->queue_) return;
   // It also drops one that it refuses, which only the end of the push tells apart.
   if (use.get() == t_pushing) use->dropped_in_push_ = true;
   else use->queue_->mark_ready(*use, kEarlierFailure);
@@ -287,6 +355,9 @@ EngineUse::~EngineUse() {
   for (const Arrays& pair : arrays_) {
     g_mx.free(pair.input);
     if (pair.output && pair.output != pair.input) g_mx.free(pair.output);
+  }
+  for (ArrayHandle array : updated_) {
+    if (array) g_mx.free(array);
   }
   for (ArrayHandle original : blocked_originals_) g_mx.free(original);
 }

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "queue.h"
+#include "update.h"
 
 namespace hvd {
 
@@ -36,6 +37,8 @@ DenseArray dense_array(ArrayHandle array);
 void free_array(ArrayHandle array);
 // Reading the array will raise this.
 void fail_array(ArrayHandle array, const std::string& message);
+// If backward has written the gradients of all, it marks them stale and returns true.
+bool take_fresh_marks(const Handles& arrays);
 
 struct SparseArrayError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
@@ -52,10 +55,15 @@ struct EngineCallback {
 
 class EngineUse : public Use {
  public:
-  // An output may be null. Throws before anything is submitted if an input cannot be exchanged.
+  // Without a queue, nothing is exchanged. An output may be null.
+  // Throws before anything is submitted if an input cannot be exchanged.
   EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
             const Handles& inputs, const Handles& outputs);
   ~EngineUse() override;
+
+  // `arrays` has five for each row: the weight, its float32 master and three states, where some may be null.
+  // Throws unless they fit the rows and the formulas.
+  void attach(std::shared_ptr<Update> planned, const Handles& arrays);
 
   // After Queue::submit. Under NaiveEngine it returns only when the use has completed.
   // If it throws, the use has left the queue.
@@ -72,12 +80,13 @@ class EngineUse : public Use {
   static void run_v2(void* context, void* on_start, void* on_complete, void* self);
   static void engine_is_done(void* self);
   void find_addresses();
+  void on_granted(std::string fault);
   void release(const std::string& error) override;
 
   std::shared_ptr<Queue> queue_;
   int priority_;
   std::pmr::vector<Arrays> arrays_{&arena_};  // handles of our own: the engine does not keep arrays alive
-  std::vector<ArrayHandle> blocked_originals_;
+  std::vector<ArrayHandle> updated_, blocked_originals_;
   Callback on_complete_{};
   bool dropped_in_push_ = false;
   std::shared_ptr<EngineUse> held_for_engine_;

@@ -7,14 +7,10 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-// `flatten` inlines the portable templates, so the compiler vectorises them again for AVX2.
-#define HVD_AVX2 __attribute__((target("avx2,f16c"), flatten))
 #endif
 
 namespace hvd {
 namespace {
-
-bool g_avx2 = false;
 
 template <class Visitor>
 void visit(DType type, Visitor visitor) {

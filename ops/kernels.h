@@ -3,7 +3,14 @@
 
 #include "dtype.h"
 
+#if defined(__x86_64__)
+// `flatten` inlines the portable templates, so the compiler vectorises them again for AVX2.
+#define HVD_AVX2 __attribute__((target("avx2,f16c"), flatten))
+#endif
+
 namespace hvd {
+
+inline bool g_avx2 = false;
 
 // Applied after combining: multiply, then divide. Integers truncate toward zero.
 struct Scale {

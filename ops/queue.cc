@@ -18,8 +18,10 @@ bool is_on_gpu(const Use& use) { return !use.rows.empty() && use.rows[0].device 
 
 void Queue::submit(const std::string& name, const std::shared_ptr<Use>& use) {
   use->submitted_at = now();
+  for (const Row& row : use->rows) use->bytes += row.bytes;
   Lock lock(mutex_);
   if (!closed_.empty()) throw std::runtime_error(closed_);
+  if (use->bytes > 0) ++(use->step = step_)->open;
   auto& [key, slot] = *slots_.try_emplace(name).first;
   slot.name = &key;
   (slot.oldest ? slot.newest->next : slot.oldest) = use;
@@ -32,6 +34,7 @@ void Queue::submit(const std::string& name, const std::shared_ptr<Use>& use) {
 void Queue::retract(Use& use) {
   Lock lock(mutex_);
   Slot& slot = *use.slot;
+  if (use.step) --use.step->open;
   Use* previous = nullptr;
   std::shared_ptr<Use>* link = &slot.oldest;
   for (; link->get() != &use; link = &previous->next) previous = link->get();
@@ -51,6 +54,7 @@ void Queue::mark_ready(Use& use, std::string fault) {
   Lock lock(mutex_);
   use.ready = true;
   use.ready_at = time;
+  if (use.step) use.step->last_ready_at.store(time, std::memory_order_relaxed);
   use.fault = std::move(fault);
   if (use.slot->oldest.get() != &use || !joins_bucket(*use.slot)) return;
   lock.unlock();
@@ -75,7 +79,7 @@ bool Queue::joins_bucket(Slot& slot) {
   if (first) opened_at_ = use.ready_at;
   slot.head = Head::kFresh;
   fresh_.push_back(&slot);
-  for (const Row& row : use.rows) fresh_bytes_ += row.bytes;
+  fresh_bytes_ += use.bytes;
   // Only a stream of small tensors gets the whole cycle time: for larger ones, overlap matters more.
   deadline_ = std::min(opened_at_ + (fresh_bytes_ < kWorthARound ? cycle_ : lull_), latest_at_ + lull_);
   due_ = due_ || !slot.company.expected() || fresh_bytes_ >= threshold_;
@@ -89,7 +93,7 @@ void Queue::make_due(Slot& slot) {
 }
 
 Queue::News Queue::await_news(double seconds) {
-  const double limit = now() + seconds;
+  const double start = now(), limit = start + seconds;
   Lock lock(mutex_);
   while (!due_ && !woken_ && !new_offers_ && misses_.empty()) {
     const double time = now();
@@ -101,6 +105,8 @@ Queue::News Queue::await_news(double seconds) {
     const double until = fresh_.empty() ? limit : std::min(limit, deadline_);
     if (!fresh_.empty() && time < latest_at_ + gpu_spin_ && is_on_gpu(*fresh_.back()->oldest)) {
       spin_for_news(lock, std::min(until, latest_at_ + gpu_spin_));
+    } else if (time < start + idle_spin_) {
+      spin_for_news(lock, std::min(until, start + idle_spin_));
     } else {
       news_.wait_for(lock, std::chrono::duration<double>(std::min(until - time, 3600.0)));
     }
@@ -252,6 +258,11 @@ void Queue::finished(size_t uses) {
 }
 
 size_t Queue::pending_in_process() { return g_pending.load(); }
+
+void Queue::end_step() {
+  Lock lock(mutex_);
+  step_ = std::make_shared<StepWait>(waited_ns_);
+}
 
 void Queue::wake() {
   Lock lock(mutex_);

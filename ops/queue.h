@@ -62,6 +62,9 @@ class Queue {
   void retract(Use& use);
   void mark_ready(Use& use, std::string fault = "");
   void finished(size_t uses);
+  // Later uses belong to the next training step.
+  void end_step();
+  double waited() const { return 1e-9 * double(*waited_ns_); }
   void wake();
   void close(std::string reason);
   size_t pending() const { return pending_.load(); }
@@ -86,6 +89,8 @@ class Queue {
   void set_batching(double cycle_seconds, int64_t threshold);
   // An idle core is slow to wake, so with cores to spare the coordinator spins for GPU tensors, this long at most.
   void set_gpu_spin(double seconds) { gpu_spin_ = seconds; }
+  // Likewise for any tensor, right after a round.
+  void set_idle_spin(double seconds) { idle_spin_ = seconds; }
   bool spin_while_idle(const std::function<bool()>& done);
 
  private:
@@ -118,7 +123,10 @@ class Queue {
   Slot* latest_ = nullptr;
   bool due_ = false;
 
-  double gpu_spin_ = 0;
+  const std::shared_ptr<std::atomic<int64_t>> waited_ns_ = std::make_shared<std::atomic<int64_t>>(0);
+  std::shared_ptr<StepWait> step_ = std::make_shared<StepWait>(waited_ns_);
+
+  double gpu_spin_ = 0, idle_spin_ = 0;
   alignas(64) std::atomic<uint32_t> stirs_{0};  // what a spinning coordinator reads in place of `news_`
 };
 

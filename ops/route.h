@@ -20,7 +20,7 @@ enum class Step { kReduceScatter = 0, kAllreduce = 1, kAllgather = 2 };  // as i
 class Route {
  public:
   Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes);
-  Phases allreduce(const std::vector<Row>& rows, const std::vector<Recipe>& recipes);
+  void run(const Flow& flow, Span slice, Phases& phases);
 
  private:
   struct Stage {
@@ -28,7 +28,7 @@ class Route {
     size_t tier;
   };
   struct Piece {
-    Span elements{};          // of the stream
+    Span elements{};          // of the flow
     std::vector<Span> spans;  // by tier, the part of `data` that it works on
     char* data = nullptr;
     size_t stage = 0, turn = 0;
@@ -38,12 +38,13 @@ class Route {
     std::vector<char> buffer, received;
   };
 
-  void pipeline(const Stream& stream, Phases& phases);
-  void load(Piece& piece, Span elements, const Stream& stream);
-  bool exchanges_whole(const Piece& piece, size_t tier, size_t item) const;
-  Span shard_of(const Piece& piece, size_t tier, size_t peer, size_t item) const;
-  void begin_stage(Piece& piece, size_t item);
-  void end_stage(Piece& piece, const Stream& stream);
+  void pipeline(const Flow& flow, Span slice, Phases& phases);
+  void load(Piece& piece, Span elements, const Flow& flow);
+  bool exchanges_whole(const Piece& piece, size_t tier, const Flow& flow) const;
+  Span part_of(const Piece& piece, size_t tier, size_t peer, const Flow& flow) const;
+  void begin_stage(Piece& piece, const Flow& flow);
+  void turn_around(Piece& piece, const Flow& flow) const;
+  void end_stage(Piece& piece, const Flow& flow);
 
   std::vector<Tier> tiers_;
   std::vector<Stage> stages_;

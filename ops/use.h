@@ -24,7 +24,34 @@ struct Row {
 };
 static_assert(sizeof(Row) == 5 * sizeof(int64_t), "only 64-bit platforms are supported");
 
+// A range of elements.
+struct Span {
+  size_t begin, count;
+
+  // The part that `index` of `owners` gets. Parts start on 128-byte boundaries; the last may be empty.
+  Span part(size_t index, size_t owners, size_t item) const {
+    const size_t unit = 128 / item, each = (count + owners * unit - 1) / (owners * unit) * unit;
+    const size_t offset = std::min(index * each, count);
+    return {begin + offset, std::min(each, count - offset)};
+  }
+
+  // Up to `most` elements from `first` on, as far as they lie in this span.
+  Span clipped(size_t first, size_t most) const {
+    return {first, first < begin + count ? std::min(most, begin + count - first) : 0};
+  }
+};
+
 struct Slot;
+class Update;
+
+// The uses of one training step, for the time from the last one's being ready to the last one's end.
+struct StepWait {
+  explicit StepWait(std::shared_ptr<std::atomic<int64_t>> total) : waited_ns(std::move(total)) {}
+
+  std::shared_ptr<std::atomic<int64_t>> waited_ns;  // of all steps
+  std::atomic<size_t> open{0};
+  std::atomic<double> last_ready_at{0};
+};
 
 // Room for small containers. Uses are made on one thread and freed on another, which makes malloc
 // the largest cost of a small tensor.
@@ -48,6 +75,7 @@ class Use {
   // each tensor its type, device, dimension count and dimensions), then the encoded operation.
   std::pmr::string signature{&arena_};
   std::pmr::vector<Row> rows{&arena_};
+  std::shared_ptr<Update> update;
   int64_t ready_event = 0;
   bool tracked = false;  // a thread may call wait()
   int64_t tag = 0;       // the caller's
@@ -58,9 +86,16 @@ class Use {
   bool ready = false;
   std::string fault;  // why this rank cannot take part
   double submitted_at = 0, ready_at = 0;
+  int64_t bytes = 0;
+  std::shared_ptr<StepWait> step;
 
-  // An empty error is success.
-  void complete(const std::string& error) {
+  // Its transfer's.
+  int64_t bytes_summed = 0;
+  bool released = false;
+
+  // Once, after any update. An empty error is success.
+  void end(const std::string& error) {
+    if (step && --step->open == 0) *step->waited_ns += int64_t(1e9 * (now() - step->last_ready_at));
     release(error);
     if (!tracked) return;
     error_ = error;

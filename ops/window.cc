@@ -75,17 +75,15 @@ void Window::and_across(uint64_t* words, size_t count) {
   }
 }
 
-void Window::allreduce(const Stream& stream, Phases& phases) {
-  const size_t bytes = stream.count * stream.item;
-  if (bytes == 0) return;
-  if (bytes <= std::min(kLatencyBoundBytes, slot_bytes)) everyone_sums_all(stream, phases);
-  else if (size == 2) pair_trades_slots(stream, phases);
-  else everyone_sums_a_shard(stream, phases);
+void Window::run(const Flow& flow, Span slice, Phases& phases) {
+  const auto* stream = dynamic_cast<const Stream*>(&flow);
+  if (stream && slice.count * flow.item <= std::min(kLatencyBoundBytes, slot_bytes)) everyone_sums_all(*stream, slice, phases);
+  else if (stream && size == 2) pair_trades_slots(*stream, slice, phases);
+  else everyone_sums_a_part(flow, slice, phases);
 }
 
-void Window::everyone_sums_all(const Stream& stream, Phases& phases) {
+void Window::everyone_sums_all(const Stream& stream, Span all, Phases& phases) {
   Stopwatch watch;
-  const Span all{0, stream.count};
   const size_t turn = next_turn();
   stream.pack(all, slot(position, turn));
   watch.lap(phases.pack);
@@ -97,36 +95,40 @@ void Window::everyone_sums_all(const Stream& stream, Phases& phases) {
   stream.reduce(sums, sources, all.count, true);
   watch.lap(phases.reduce);
   stream.unpack(all, sums);
+  stream.end(all);
   watch.lap(phases.unpack);
 }
 
 // A rank adds its peer's piece from a slot and, in the same pass, puts its own next piece but one in its
 // place. Each cache line then changes cores once for each piece rather than twice, which halves the
 // time where the cores share no cache. Two pairs of slots are in play, so jitter costs nothing.
-void Window::pair_trades_slots(const Stream& stream, Phases& phases) {
+void Window::pair_trades_slots(const Stream& stream, Span slice, Phases& phases) {
   Stopwatch watch;
   const size_t each = slot_bytes / stream.item, turns[2] = {next_turn(), next_turn()};
   uint32_t tickets[2];
   for (size_t index : {0, 1}) {
-    stream.pack(stream.clipped(index * each, each), slot(position, turns[index]));
+    stream.pack(slice.clipped(slice.begin + index * each, each), slot(position, turns[index]));
     tickets[index] = arrive();
   }
   watch.lap(phases.pack);
-  for (size_t index = 0; index * each < stream.count; ++index) {
-    await(tickets[index % 2], stream.count > 4 * each);
+  for (size_t index = 0; index * each < slice.count; ++index) {
+    await(tickets[index % 2], slice.count > 4 * each);
+    const Span piece = slice.clipped(slice.begin + index * each, each);
     char* traded = slot(int(position + 1 + index / 2) % 2, turns[index % 2]);
-    trade_piece(stream, stream.clipped(index * each, each), traded, 2 * each);
+    trade_piece(stream, slice, piece, traded, 2 * each);
     tickets[index % 2] = arrive();
+    watch.lap(phases.reduce);
+    stream.end(piece);
+    watch.lap(phases.unpack);
   }
-  watch.lap(phases.reduce);
 }
 
-void Window::trade_piece(const Stream& stream, Span piece, char* traded, size_t distance) {
+void Window::trade_piece(const Stream& stream, Span slice, Span piece, char* traded, size_t distance) {
   const size_t item = stream.item;
   const Recipe& recipe = stream.recipe;
   const void* sources[2];
   stream.each(piece, [&](const char* input, char* output, size_t at, size_t count) {
-    const Span next = stream.clipped(piece.begin + at + distance, count);
+    const Span next = slice.clipped(piece.begin + at + distance, count);
     char* theirs = traded + at * item;
     size_t done = 0;
     if (input && output && stream.packs_unchanged()) {
@@ -149,34 +151,46 @@ void Window::trade_piece(const Stream& stream, Span piece, char* traded, size_t 
         combine(own, sources, 2, part, stream.wire, recipe.combiner, recipe.after);
         convert(output + done * item_size(stream.type), stream.type, own, stream.wire, part, 1);
       }
-      stream.pack(stream.clipped(next.begin + done, part), theirs + done * item);
+      stream.pack(slice.clipped(next.begin + done, part), theirs + done * item);
     }
   });
 }
 
-// Two waits for each piece, but the traffic of a rank does not grow with their number.
-void Window::everyone_sums_a_shard(const Stream& stream, Phases& phases) {
+// The traffic of a rank does not grow with their number. Three pieces are under way: in each turn a rank
+// packs one, sums its part of the one before, and gathers the one before that, so it waits only once.
+void Window::everyone_sums_a_part(const Flow& flow, Span slice, Phases& phases) {
   Stopwatch watch;
   std::vector<const void*> sources(size);
-  const size_t each = slot_bytes / stream.item;
-  for (size_t begin = 0; begin < stream.count; begin += each) {
-    const Span piece{begin, std::min(each, stream.count - begin)};
-    const size_t turn = next_turn();
-    const auto place = [&](int rank, Span shard) { return slot(rank, turn) + (shard.begin - begin) * stream.item; };
-    stream.pack(piece, slot(position, turn));
-    watch.lap(phases.pack);
-
-    await(arrive(), stream.count > each);
-    const Span own = piece.shard(position, size, stream.item);
-    for (int rank = 0; rank < size; ++rank) sources[rank] = place(rank, own);
-    stream.reduce(place(position, own), sources, own.count, true);
-    await(arrive());
-    watch.lap(phases.reduce);
-
-    for (int rank = 0; rank < size; ++rank) {
-      const Span shard = piece.shard(rank, size, stream.item);
-      stream.unpack(shard, place(rank, shard));
+  const size_t each = flow.piece_size(slot_bytes), pieces = (slice.count + each - 1) / each, first_turn = turn_;
+  turn_ += pieces;
+  const auto piece_at = [&](size_t index) { return slice.clipped(slice.begin + index * each, each); };
+  const auto part_of = [&](size_t index, int rank) { return Span{0, piece_at(index).count}.part(rank, size, flow.item); };
+  const auto place = [&](int rank, size_t index, Span part) {
+    return slot(rank, (first_turn + index) % kSlots) + part.begin * flow.item;
+  };
+  uint32_t ticket = 0;
+  for (size_t index = 0; index <= pieces + flow.gathers; ++index) {
+    if (index < pieces && flow.sums) {
+      const Span all{0, piece_at(index).count};
+      flow.pack(piece_at(index), all, place(position, index, all));
+      watch.lap(phases.pack);
     }
+    if (index >= 1) await(ticket, pieces > 1);
+    if (index >= 1 && index <= pieces) {
+      const Span own = part_of(index - 1, position);
+      for (int rank = 0; rank < size; ++rank) sources[rank] = place(rank, index - 1, own);
+      if (flow.sums) flow.reduce(place(position, index - 1, own), sources, own.count, true);
+      flow.turn_around(piece_at(index - 1), place(position, index - 1, own));
+    }
+    watch.lap(phases.reduce);
+    const bool gathering = index >= 2 && flow.gathers;
+    for (int distance = 0; gathering && distance < size; ++distance) {
+      const int rank = (position + distance) % size;  // not everyone starts with the same peer
+      const Span theirs = part_of(index - 2, rank);
+      flow.unpack(piece_at(index - 2), theirs, place(rank, index - 2, theirs));
+    }
+    ticket = arrive();
+    if (gathering) flow.end(piece_at(index - 2));
     watch.lap(phases.unpack);
   }
 }

@@ -23,7 +23,7 @@ class Window {
   char* slot(int rank, size_t turn) const { return slots_ + (rank * kSlots + turn) * slot_bytes; }
 
   void and_across(uint64_t* words, size_t count);
-  void allreduce(const Stream& stream, Phases& phases);
+  void run(const Flow& flow, Span slice, Phases& phases);
 
   const size_t slot_bytes;
   const int position, size;
@@ -35,10 +35,10 @@ class Window {
   };
 
   bool move_to_own_core();
-  void everyone_sums_all(const Stream& stream, Phases& phases);
-  void pair_trades_slots(const Stream& stream, Phases& phases);
-  void trade_piece(const Stream& stream, Span piece, char* traded, size_t distance);
-  void everyone_sums_a_shard(const Stream& stream, Phases& phases);
+  void everyone_sums_all(const Stream& stream, Span slice, Phases& phases);
+  void pair_trades_slots(const Stream& stream, Span slice, Phases& phases);
+  void trade_piece(const Stream& stream, Span slice, Span piece, char* traded, size_t distance);
+  void everyone_sums_a_part(const Flow& flow, Span slice, Phases& phases);
 
   Seat* seats_;
   char* slots_;

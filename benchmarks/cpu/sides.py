@@ -1,4 +1,4 @@
-"""The ways to sum tensors over two ranks that are compared, each as its users would call it."""
+"""The ways to sum tensors over the ranks that are compared, each as its users would call it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def as_numpy(array: Any) -> np.ndarray:
 
 class Side:
     rank: int
+    size: int
     sums = True
 
     def adopt(self, work: str, arrays: list[Any]) -> None:
@@ -47,7 +48,7 @@ class HorovodApi(Side):
         import horovod.mxnet as hvd
 
         hvd.init()
-        self.hvd, self.rank = hvd, hvd.rank()
+        self.hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
 
     def submit(self) -> None:
         for name, array in zip(self.names, self.arrays):
@@ -59,9 +60,9 @@ class HorovodApi(Side):
     def barrier(self) -> None:
         self.hvd.allreduce_(mx.nd.zeros(1), name="barrier").wait_to_read()
 
-    def trainer(self, params: Any, options: dict[str, float], batch: int) -> tuple[Any, int]:
+    def trainer(self, params: Any, name: str, options: dict[str, float], batch: int) -> tuple[Any, int]:
         self.hvd.broadcast_parameters(params)
-        return self.hvd.DistributedTrainer(params, "sgd", options), batch
+        return self.hvd.DistributedTrainer(params, name, options), batch
 
 
 class Store(Side):
@@ -69,7 +70,7 @@ class Store(Side):
 
     def __init__(self) -> None:
         self.store = mx.kv.create(self.kind)
-        self.rank = self.store.rank
+        self.rank, self.size = self.store.rank, self.store.num_workers
 
     def submit(self) -> None:
         for name, array in zip(self.names, self.arrays):
@@ -78,10 +79,10 @@ class Store(Side):
     def barrier(self) -> None:
         self.store._barrier()
 
-    def trainer(self, params: Any, options: dict[str, float], batch: int) -> tuple[Any, int]:
+    def trainer(self, params: Any, name: str, options: dict[str, float], batch: int) -> tuple[Any, int]:
         return mx.gluon.Trainer(
-            params, "sgd", options, kvstore=self.store, update_on_kvstore=False
-        ), 2 * batch
+            params, name, options, kvstore=self.store, update_on_kvstore=False
+        ), self.size * batch
 
 
 class DistSync(Store):
@@ -100,6 +101,7 @@ class BlockingMpi(Side):
         from mpi4py import MPI
 
         self.mpi, self.world, self.rank = MPI, MPI.COMM_WORLD, MPI.COMM_WORLD.rank
+        self.size = self.world.size
 
     def adopt(self, work: str, arrays: list[Any]) -> None:
         self.views = list(map(as_numpy, arrays))
@@ -127,8 +129,8 @@ class Floor(BlockingMpi):
     def submit(self) -> None:
         self.flat += 1
 
-    def trainer(self, params: Any, options: dict[str, float], batch: int) -> tuple[Any, int]:
-        return mx.gluon.Trainer(params, "sgd", options, kvstore=None), batch
+    def trainer(self, params: Any, name: str, options: dict[str, float], batch: int) -> tuple[Any, int]:
+        return mx.gluon.Trainer(params, name, options, kvstore=None), batch
 
 
 SIDES = {"api": HorovodApi, "store": Store, "dist_sync": DistSync, "mpi4py": BlockingMpi, "floor": Floor}

@@ -1,4 +1,4 @@
-"""Starts one side's turn as a two-rank job, and reads its result."""
+"""Starts one side's turn as a job, and reads its result."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from works import BETWEEN_HOSTS
+
 from support.jobs import run_job
 
 HERE = Path(__file__).resolve().parent
@@ -25,6 +27,7 @@ class Contender(NamedTuple):
     mpi: str
     python: str = sys.executable
     env: Mapping[str, str] = {}
+    ranks: int = 2
 
 
 def run_script(contender: Contender, script: str, *arguments: str, hosts: Any = None) -> list[Any]:
@@ -32,6 +35,7 @@ def run_script(contender: Contender, script: str, *arguments: str, hosts: Any = 
     with _parameter_server() if contender.side == "dist_sync" else contextlib.nullcontext({}) as server_env:
         job = run_job(
             ["-c", _BECOME, contender.python, HERE / script, *arguments],
+            contender.ranks,
             mpi=contender.mpi,
             hosts=hosts,
             env={"PYTHONPATH": HERE.parent, **server_env, **contender.env},
@@ -43,17 +47,15 @@ def run_script(contender: Contender, script: str, *arguments: str, hosts: Any = 
 
 
 def take_turn(contender: Contender, works: Sequence[str]) -> dict[str, float]:
-    """The seconds of each work on the slower rank."""
+    """The seconds of each work on the slowest rank."""
     seconds = {}
-    for hosts, some in (
-        (None, [work for work in works if work != "tcp"]),
-        ((1, 1), ["tcp"] * ("tcp" in works)),
-    ):
+    on_one = [work for work in works if work not in BETWEEN_HOSTS]
+    for hosts, some in ((None, on_one), ((1, 1), [work for work in BETWEEN_HOSTS if work in works])):
         if some:
-            first, second = run_script(contender, "worker.py", contender.side, *some, hosts=hosts)
-            if first["weights"] != second["weights"]:
+            results = run_script(contender, "worker.py", contender.side, *some, hosts=hosts)
+            if len({result["weights"] for result in results}) > 1:
                 raise SystemExit(f"{contender} trained replicas that differ")
-            seconds.update({work: max(first["seconds"][work], second["seconds"][work]) for work in some})
+            seconds.update({work: max(each["seconds"][work] for each in results) for work in results[0]["seconds"]})
     return seconds
 
 

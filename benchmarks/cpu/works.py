@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from models import RESNET50_V1_GLUON
-
-MLP_BATCH = 64
 
 
 class Exchange(NamedTuple):
@@ -36,4 +34,28 @@ EXCHANGES = {
     ),
 }
 
-TITLES = {**{name: work.title for name, work in EXCHANGES.items()}, "mlp": "MLP training step"}
+
+class Training(NamedTuple):
+    title: str
+    net: str  # in nets.py
+    optimizer: tuple[str, dict[str, Any]]
+    steps: int = 12
+    throttled: bool = False  # between two hosts, so that the exchange takes as long as the computation
+
+
+_ADAM = "adam", {"learning_rate": 1e-4}
+_MOMENTUM = "sgd", {"learning_rate": 0.003, "momentum": 0.9}
+
+TRAININGS = {
+    "wide adam": Training("wide, Adam", "wide", _ADAM),
+    "wide momentum": Training("wide, momentum", "wide", _MOMENTUM),
+    "deep adam": Training("deep, Adam", "deep", _ADAM),
+    "deep momentum": Training("deep, momentum", "deep", _MOMENTUM),
+    "conv": Training("conv net, momentum", "conv", _MOMENTUM, steps=6),
+    "transformer": Training("transformer block, Adam", "transformer", _ADAM, steps=6),
+    "mlp": Training("small MLP, plain SGD", "mlp", ("sgd", {"learning_rate": 0.05})),
+    "throttled": Training("heavy head, throttled link", "heavy head", _MOMENTUM, steps=6, throttled=True),
+}
+
+TITLES = {name: work.title for name, work in {**TRAININGS, **EXCHANGES}.items()}
+BETWEEN_HOSTS = ("tcp", "throttled")

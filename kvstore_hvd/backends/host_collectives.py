@@ -1,12 +1,13 @@
-"""The collectives on CPU arrays other than allreduce, through MPI.
+"""Broadcast, alltoall, and allgather without shared memory, for CPU arrays through MPI.
 
 Messages are cut into chunks, which keeps every count within MPI's 32 bits.
 """
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, zip_longest
+from itertools import accumulate, compress, zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from kvstore_hvd import _native
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.mpi import wait
 from kvstore_hvd.control.batch import Batch
-from kvstore_hvd.control.operation import Kind, share_of_rows
+from kvstore_hvd.control.operation import Kind
 
 CHUNK_BYTES = 4 * 2**20
 _PACKED_BELOW = 64 * 1024  # smaller tensors of a broadcast share a message
@@ -81,20 +82,21 @@ class HostCollectives:
         for comm in self._tiers:
             comm.Free()
 
-    def run(self, batch: Batch, transfer: _native.Transfer) -> None:
+    def run(self, batch: Batch, transfer: _native.Transfer) -> int | None:
+        """A broadcast returns the bytes that it did not have to send."""
         rows = np.frombuffer(transfer.table(), np.int64).reshape(-1, 5).tolist()
-        {
+        return {
             Kind.BROADCAST: self._broadcast,
             Kind.ALLGATHER: self._allgather,
             Kind.ALLTOALL: self._alltoall,
-            Kind.REDUCESCATTER: self._reducescatter,
         }[batch.operation.kind](batch, rows)
 
-    def _broadcast(self, batch: Batch, rows: list[Row]) -> None:
+    def _broadcast(self, batch: Batch, rows: list[Row]) -> int:
         root = self._group.ranks.index(batch.operation.root)
         is_root = root == self._group.position
         buffers = [_at(row[0] if is_root else row[1], row[2]) for row in rows]
-        small = [buffer for buffer in buffers if len(buffer) < _PACKED_BELOW]
+        sent = self._unequal(buffers) if batch.operation.unless_equal else buffers
+        small = [buffer for buffer in sent if len(buffer) < _PACKED_BELOW]
         per_message = CHUNK_BYTES // _PACKED_BELOW
         for first in range(0, len(small), per_message):
             parts = small[first : first + per_message]
@@ -103,12 +105,19 @@ class HostCollectives:
             if not is_root:
                 for part, received in zip(parts, _cut(packed, [len(part) for part in parts])):
                     part[:] = received
-        for buffer in buffers:
+        for buffer in sent:
             if len(buffer) >= _PACKED_BELOW:
                 _broadcast(self._comm, buffer, root)
         for row, buffer in zip(rows, buffers):
             if is_root and row[1] not in (0, row[0]):
                 _at(row[1], row[2])[:] = buffer
+        return sum(map(len, buffers)) - sum(map(len, sent))
+
+    def _unequal(self, buffers: list[np.ndarray]) -> list[np.ndarray]:
+        checksums = np.array([zlib.crc32(buffer.data) for buffer in buffers], np.int64)
+        extremes = np.stack([checksums, -checksums])
+        wait(self._comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX))
+        return list(compress(buffers, extremes.sum(axis=0)))
 
     def _allgather(self, batch: Batch, rows: list[Row]) -> None:
         # The bytes that each member has of each tensor.
@@ -151,21 +160,3 @@ class HostCollectives:
         outgoing = [count * row_bytes for count in entry.rows[position]]
         incoming = [splits[position] * row_bytes for splits in entry.rows]
         _exchange(self._comm, _cut(_at(row[0], row[2]), outgoing), _cut(_at(row[1], sum(incoming)), incoming))
-
-    def _reducescatter(self, batch: Batch, rows: list[Row]) -> None:
-        op, size = batch.operation, self._group.size
-        for tensor, row in zip(batch.entries[0].tensors, rows):
-            dtype, wire = tensor.dtype, op.wire_dtype(tensor.dtype)
-            source = _at(row[0], row[2])
-            if wire is not dtype or op.prescale != 1:
-                source = np.empty(tensor.count * wire.itemsize, np.uint8)
-                _native.convert(source.ctypes.data, wire, row[0], dtype, tensor.count, op.prescale)
-            row_bytes = tensor.row_bytes // dtype.itemsize * wire.itemsize
-            shares = [count * row_bytes for count in share_of_rows(tensor.shape[0], size)]
-            received = list(np.empty((size, shares[self._group.position]), np.uint8))
-            _exchange(self._comm, _cut(source, shares), received)
-            addresses, count = [part.ctypes.data for part in received], len(received[0]) // wire.itemsize
-            _native.combine(
-                addresses[0], addresses, count, wire, op.combiner(dtype), op.postscale, batch.divisor
-            )
-            _native.convert(row[1], dtype, addresses[0], wire, count, 1.0)

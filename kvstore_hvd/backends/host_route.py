@@ -1,4 +1,4 @@
-"""Builds the native routes and recipes of an allreduce over host memory."""
+"""Builds the native routes of an allreduce over host memory."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ from mpi4py import MPI
 
 from kvstore_hvd._native import Route, Window
 from kvstore_hvd.backends.tiers import Tier, steps
-from kvstore_hvd.control.batch import Batch
-
-Recipe = list[tuple[int, int, int, float, float, int]]
 
 # MPI is about twice as fast on pieces that stay in the cache as on one large buffer.
 PIECE_BYTES = 512 * 1024
@@ -26,11 +23,3 @@ def make_route(comm: MPI.Intracomm, tiers: Sequence[Tier], window: Window | None
         for index, tier in enumerate(tiers)
     ]
     return Route(native, steps(len(tiers)), PIECE_BYTES)
-
-
-def make_recipe(batch: Batch) -> Recipe:
-    op = batch.operation
-    return [
-        (dtype, op.wire_dtype(dtype), op.combiner(dtype), op.prescale, op.postscale, batch.divisor)
-        for dtype in batch.dtypes
-    ]

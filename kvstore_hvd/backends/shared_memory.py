@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 from kvstore_hvd._native import Window
+from kvstore_hvd.backends.cores import has_a_spare_core
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.mpi import allgather_objects
 
@@ -22,6 +23,7 @@ DIRECTORY = "/dev/shm"
 
 # Longer than a peer takes for a piece, and about what it costs to sleep and be woken.
 _SPIN_SECONDS = 40e-6
+_LONG_SPIN_SECONDS = 300e-6  # a rank that sleeps makes the others wait and sleep in their turn
 
 
 class SharedWindow:
@@ -59,6 +61,7 @@ class SharedWindow:
             address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
             # With more ranks than cores, spinning only keeps the awaited peer from running.
             spin = _SPIN_SECONDS if size <= len(cores) else 0.0
+            spin = _LONG_SPIN_SECONDS if has_a_spare_core(size) else spin
             self.window = Window(address, slot_bytes, group.local_position, size, spin)
 
 

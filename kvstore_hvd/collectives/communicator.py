@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Union
 import cloudpickle
 import numpy as np
 
-from kvstore_hvd._native import Ticket, Transfer
 from kvstore_hvd.collectives import engine, paddle_tensors, sparse
+from kvstore_hvd._native import Ticket, Transfer, push_update
 from kvstore_hvd.collectives.checksums import checksum, checksums_of_inputs
 from kvstore_hvd.collectives.engine import error_type_for, on_engine
 from kvstore_hvd.collectives.foreign import Output, Source, shape_of
@@ -82,12 +82,14 @@ class Communicator:
         self.internal = self._sibling(runtime.main, space_prefix(set_id, INTERNAL))
         self.common = self.internal  # the same for all name spaces of the process set
 
+    push_update = staticmethod(push_update)  # it involves no other rank
+
     def __deepcopy__(self, memo: object) -> Communicator:
         return self  # copying a net reaches its trainer
 
     def _bind(self, coordinator: Coordinator, prefix: bytes) -> None:
         self._coordinator, self._prefix = coordinator, prefix
-        # push(name, encoded operation, priority, inputs, outputs) takes an engine's arrays. Scripts
+        # push(name, encoded operation, priority, inputs, outputs[, update]) takes an engine's arrays. Scripts
         # come this way for every gradient, so it has no Python frame.
         self.push: Callable[..., None] = functools.partial(coordinator.queue.push, prefix)
 
@@ -224,6 +226,23 @@ class Communicator:
         """The result is a Tally. A note is made of built-in numbers, strings and containers."""
         vote = float(number), encode_note(note)
         return self.start_empty(name, _POLL, Reply(lambda *_: vote)).then(Tally.decode)
+
+    def poll_and(
+        self,
+        name: str,
+        note: Any,
+        number: float,
+        then: Callable[[Tally], None],
+        on_error: Callable[[str], None] = lambda _: None,
+    ) -> Handle:
+        """A poll that nobody need wait for. The callbacks are a Reply's."""
+        vote = float(number), encode_note(note)
+
+        def on_value(result: tuple[float, dict[bytes, int]]) -> None:
+            total, writers = result
+            then(Tally(total, [(note, sum(writers.values()))]) if len(writers) == 1 else Tally.decode(result))
+
+        return self.start_empty(name, _POLL, Reply(lambda *_: vote, on_value, on_error))
 
     def poll_checksums(
         self, name: str, labelled: dict[Any, Any], then: Callable[[Tally], None] = lambda _: None

@@ -102,10 +102,7 @@ def stop_timeline() -> None:
 
 
 def stats() -> dict[str, Any]:
-    """This rank's `bytes`, `batches` and `cache_hit_rate`, and every rank's `kept_waiting_seconds`.
-
-    One rank may call it alone.
-    """
+    """The figures of the summary, and more; see docs/tuning.md. One rank may call it alone."""
     return session.current().stats()
 
 

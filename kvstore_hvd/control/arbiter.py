@@ -111,6 +111,11 @@ class Arbiter:
             )
         elif missing & ~(0 if operation.kind is Kind.JOIN else self._joined):
             return None
+        elif missing and operation.kind is Kind.UPDATE:
+            reason = (
+                f"{describe_ranks(missing)} called hvd.join(), but a sharded optimizer needs every rank in "
+                "every step. Give all ranks the same number of steps, or unset KVSTORE_HVD_SHARD_OPTIMIZER"
+            )
         elif missing and not all(map(_allows_stand_ins, asking.signatures)):
             reason = (
                 f"{describe_ranks(missing)} called hvd.join(), and can stand in only for an allreduce "

@@ -43,12 +43,13 @@ class Kind(enum.IntEnum):
     ALLTOALL = 3
     REDUCESCATTER = 4
     REDUCE = 5
+    UPDATE = 6  # each rank sums its shard of the gradients and updates by it, and all gather the weights
     # The rest move no tensors.
-    POLL = 6  # a rank may hold some, to base its vote on
-    BARRIER = 7
-    JOIN = 8
-    ADD_PROCESS_SET = 9
-    REMOVE_PROCESS_SET = 10
+    POLL = 7  # a rank may hold some, to base its vote on
+    BARRIER = 8
+    JOIN = 9
+    ADD_PROCESS_SET = 10
+    REMOVE_PROCESS_SET = 11
 
     @property
     def moves_tensors(self) -> bool:
@@ -84,6 +85,12 @@ class Term(NamedTuple):
     remedy: str = ""
 
 
+# The term of an update whose gradients hold their sums already.
+SUMMED = Term(
+    "way to step", "update() after the sums", "step()", "With a sharded optimizer, step alike on every rank"
+)
+
+
 class Operation(NamedTuple):
     kind: Kind
     reduction: Reduction = Reduction.SUM
@@ -96,6 +103,7 @@ class Operation(NamedTuple):
     detail: tuple[int, ...] = ()  # an alltoall's splits, a new process set's ranks or an old one's id
     label: str = ""  # what messages call the tensor, where its key would say too little
     optional: bool = False  # ranks that have joined stand in for it, as they do for any allreduce or barrier
+    unless_equal: bool = False  # a broadcast of CPU arrays first compares checksums
     terms: tuple[Term, ...] = ()
 
     def encode(self) -> bytes:
@@ -109,6 +117,7 @@ class Operation(NamedTuple):
             tuple(map(operator.index, self.detail)),
             self.label.encode(errors="backslashreplace").decode(),
             self.optional,
+            self.unless_equal,
             tuple(map(tuple, self.terms)),
         )
         return marshal.dumps(plain, 2)  # version 2 gives equal bytes for equal values
@@ -124,6 +133,7 @@ class Operation(NamedTuple):
             self.postscale,
             self.half_on_wire,
             self.copies,
+            self.unless_equal,
         )
 
     def wire_dtype(self, dtype: DType) -> DType:
@@ -139,6 +149,10 @@ class Operation(NamedTuple):
         if dtype is DType.bool:
             return Reduction.MIN if self.reduction in (Reduction.MIN, Reduction.PRODUCT) else Reduction.MAX
         return Reduction.SUM if self.averages else self.reduction
+
+    @property
+    def is_summed(self) -> bool:
+        return SUMMED in self.terms
 
     @property
     def averages(self) -> bool:

@@ -58,6 +58,11 @@ def _switch(flag: str, key: str, variable: str, help: str, convert: Callable[[st
     return Setting(f"--{flag}", key, f"HOROVOD_{variable}", convert, help, f"--no-{flag}")
 
 
+def _ours(flag: str, help: str) -> Setting:
+    name = flag.replace("-", "_")
+    return Setting(f"--{flag}", f"params.{name}", f"KVSTORE_HVD_{name.upper()}", _on, help, f"--no-{flag}")
+
+
 def _named(key: str, convert: Callable[[str], str], help: str, variable: str = "") -> Setting:
     """A setting whose flag, and unless it is given its variable, follow from its key."""
     name = key.removeprefix("params.").removeprefix("library_options.").replace(".", "_")
@@ -75,6 +80,8 @@ SETTINGS = (
         lambda text: one_of(text, ("horovod", "local")),
         "horovod: a script that was written for one process trains one model; local: one on each rank",
     ),
+    _ours("shard-optimizer", "give each rank its share of the optimizer's states and work"),
+    _ours("summary", "say at the end where the steps' time went"),
     _named("params.fusion_threshold_mb", _mebibytes, "largest fused batch; 0 is off", "FUSION_THRESHOLD"),
     _named("params.cycle_time_ms", _number, "longest that a ready tensor waits for others", "CYCLE_TIME"),
     _named("params.cache_capacity", _count, "entries in the response cache; 0 is off"),

@@ -7,8 +7,9 @@ waits for an exchange holds up every later one, and the other ranks may need a l
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
 from functools import reduce
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -105,9 +106,26 @@ def to_numpy(array: Any) -> np.ndarray:
     return array.asnumpy()
 
 
-def fill(array: Any, values: np.ndarray) -> None:
+def on_host(values: np.ndarray) -> Any:
     with unrecorded():
-        copy_into(mx.nd.array(values, mx.cpu(), values.dtype), array)
+        return mx.nd.array(values, mx.cpu(), values.dtype)
+
+
+def fill(array: Any, values: np.ndarray) -> None:
+    copy_into(on_host(values), array)
+
+
+def flat_part(array: Any, part: slice, like: Any) -> Any:
+    with unrecorded():
+        return duplicate(classic(array).reshape((-1,))[part], like.context)
+
+
+def reader_of(array: Any) -> Callable[[], np.ndarray]:
+    array.wait_to_read()
+    memory = (ctypes.c_char * (array.size * np.dtype(array.dtype).itemsize)).from_address(
+        compat.address_of(array)
+    )
+    return lambda: np.frombuffer(memory, array.dtype).copy()  # this keeps the array alive
 
 
 def rows_of(sparse: Any) -> tuple[np.ndarray, np.ndarray]:

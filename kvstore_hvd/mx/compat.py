@@ -77,6 +77,8 @@ _SYMBOLS = {
     "to_dlpack": ["MXNDArrayToDLPack"],
     "free_dlpack": ["MXNDArrayCallDLPackDeleter"],
     "last_error": ["MXGetLastError"],
+    "is_fresh": ["MXNDArrayGetGradState"],
+    "set_fresh": ["MXNDArraySetGradState"],
     "chunk_is_blocked": ["_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"],
     "unblock_chunk": ["_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv"],
     "unblocked_copy": ["_ZNK5mxnet7NDArray15Reorder2DefaultEv"],
@@ -220,6 +222,40 @@ def is_recorded_output(array: Any) -> bool:
 def updaters_of(holder: Any) -> list[Any]:
     """Of a Trainer, Module or store that is not ours."""
     return getattr(holder, "_updaters", None) or [getattr(holder, "_updater", None)]
+
+
+def is_unchanged(updater: Any, optimizer: Any) -> bool:
+    """Whether MXNet 1's own code would run, and no subclass's or replacement."""
+    own = vars(mx.optimizer.optimizer)
+    names = ("update", "update_multi_precision", "_update_impl", "_get_lr", "_get_wd")
+    methods = [type(updater).__call__, *(getattr(optimizer, name, optimizer.update) for name in names)]
+    is_wrapped = updater.optimizer is not optimizer
+    return (
+        own.get(type(optimizer).__name__) is type(optimizer)
+        and all(getattr(method, "__globals__", None) is own for method in methods)
+        and (not is_wrapped or type(updater.optimizer).__module__.startswith("kvstore_hvd."))
+    )
+
+
+def keeps_its_stages(trainer: Any) -> bool:
+    """Whether nothing of the script's runs between the sums and the updates of `step`."""
+    return all(
+        getattr(getattr(trainer, name), "__func__", None) is getattr(mx.gluon.Trainer, name)
+        and hasattr(getattr(trainer, name), "__wrapped__")
+        for name in ("_allreduce_grads", "_update")
+    )
+
+
+def count_update(optimizer: Any, slots: list[Any], device: int) -> tuple[list[Any], list[Any], list[int]]:
+    """As MXNet 1 does in an update. Returns the rates, the decays and the counts."""
+    optimizer._set_current_context(device)
+    counts, rates, each = optimizer._index_update_count, [], len(slots)
+    if optimizer.lr_scheduler and len(set(map(counts.get, slots))) > 1:
+        each = optimizer.aggregate_num or 1 if type(optimizer).__name__ == "SGD" else 1
+    for first in range(0, len(slots), each):  # the schedule goes by the highest count so far
+        optimizer._update_count(slots[first : first + each])
+        rates += optimizer._get_lrs(slots[first : first + each])
+    return rates, optimizer._get_wds(slots), [counts[slot] for slot in slots]
 
 
 def native_version() -> int:

@@ -11,8 +11,8 @@ from typing import Any
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.compat import InsideModule, attached, patch
 from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_by_itself
-from kvstore_hvd.mx.optimizer import OptimizerUpdate
 from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
+from kvstore_hvd.mx.formulas import FusibleUpdate
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table
@@ -42,12 +42,12 @@ class ModuleAdapter:
             for index, name in enumerate(group.aux_names)
         ]
         table = Table([*self._weights, *aux_states], self._weights)
-        update = OptimizerUpdate(self._updaters, table, on_a_store=bool(store))
-        first = FirstWeights(exchange, table, likely_equal=True) if store else None
-        self.replica = Replica(exchange, table, update, first, groups)
+        update = FusibleUpdate(self._updaters, table, on_a_store=bool(store))
+        first = FirstWeights(exchange, table) if store else None
+        self.replica = Replica(exchange, table, update, first, groups, update)
         self._in_use = _gradients_by_name(group)
         if store and self._stored:
-            store.model = self
+            store.model, self.replica.waits_at_first = self, True
         compat.attach(owner, self)
 
     def __deepcopy__(self, memo: object) -> ModuleAdapter:
@@ -91,11 +91,12 @@ class ModuleAdapter:
                 stored.keep(name, whole, like=array)
         first.send_changed(list(self.replica.table))
         self._refresh_copies()
+        self._owner.of.get_params()  # set_params with only some goes by the host's copies
 
-    def before_training(self) -> bool:
-        """Returns whether weights have changed."""
+    def before_training(self, after_a_pass: bool = False) -> bool:
+        """After a pass, it returns whether that must be run again."""
         first = self.replica.first_weights
-        if changed := bool(first and first.before_training()):
+        if changed := bool(first and (first.after_unknown_pass() if after_a_pass else first.before_training())):
             self._refresh_copies()
         return changed
 
@@ -104,7 +105,6 @@ class ModuleAdapter:
             for array in copies if copies[0].stype != "default" else ():
                 arrays.copy_into((parameter.values() or copies)[0], array)
         self._owner.host_is_stale = True
-        self._owner.of.get_params()
 
     def step(self, module: Any, in_a_bucket: bool = False) -> None:
         self.replica.exchange.check()
@@ -112,12 +112,11 @@ class ModuleAdapter:
         if in_a_bucket:
             self._add_other_ranks_buckets()
         InsideModule(module).host_is_stale = self._owner.host_is_stale = True
-        self.replica.sum_gradients()
-        self.replica.agree()
+        self.replica.begin()
         trained = self.replica.trained()
         if self._stored:
             self._stored.prepare_all(trained)
-        self.replica.update(trained)
+        self.replica.update(trained, summed=False)
         self.replica.finish()
 
     def _add_other_ranks_buckets(self) -> None:
@@ -209,12 +208,14 @@ def _borrow_optimizer(original: Method, module: Any, shared_module: Any) -> None
 def _forward(original: Method, module: Any, data_batch: Any, is_train: bool | None = None) -> None:
     if is_train:  # without the word, this may be one rank evaluating alone
         attached(module).before_training()
+    elif is_train is None and (first := attached(module).replica.first_weights):
+        first.before_unknown_pass()
     original(module, data_batch, is_train)
 
 
 @patch("mod.Module.backward", when=attached)
 def _backward(original: Method, module: Any, out_grads: Any = None) -> None:
-    if attached(module).before_training():
+    if attached(module).before_training(after_a_pass=True):
         for executor in InsideModule(module).group.execs:
             executor.forward(is_train=True)  # again, on the batch that it still holds
     original(module, out_grads)

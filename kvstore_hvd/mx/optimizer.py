@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +14,7 @@ from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.optimizer_states import OptimizerStates, adopt_schedule
 from kvstore_hvd.training.descriptions import describe, is_simple
 from kvstore_hvd.training.parameters import Parameter, Table
-from kvstore_hvd.training.update import Nature, Setting
+from kvstore_hvd.training.update import SCHEDULE, Nature, Setting
 
 # Set while a replica runs the optimizer, when a DistributedOptimizer must not sum the gradients again.
 applying: ContextVar[bool] = ContextVar("applying", default=False)
@@ -70,21 +70,18 @@ class OptimizerUpdate(OptimizerStates):
                     settings[name, key] = float(multiplier)
         return settings
 
-    def export(self, settings: Sequence[Setting]) -> dict[Setting, Any]:
-        own = self.settings()
-        exported = {each: own.get(each, 1.0) for each in settings if each in own or each[1] is not None}
-        if exported.pop(("lr_scheduler", None), False) is not False:
-            with contextlib.suppress(Exception):  # the replica check tells if one that cannot travel matters
-                exported["lr_scheduler", None] = cloudpickle.dumps(self.optimizer.lr_scheduler)
-        return exported
+    def export_schedule(self) -> bytes:
+        with contextlib.suppress(Exception):  # the replica check tells if one that cannot travel matters
+            return cloudpickle.dumps(self.optimizer.lr_scheduler)
+        return b""
 
-    def adopt(self, exported: dict[Setting, Any]) -> None:
+    def adopt(self, settings: Mapping[Setting, Any]) -> None:
         optimizer, names = self.optimizer, {title: name for name, title in _TITLES.items()}
-        for (name, key), value in exported.items():
+        for (name, key), value in settings.items():
             if key is not None:
                 for slot in self._slots_by_key().get(key, [key]):
                     _set_multiplier(optimizer, name, slot, value)
-            elif name == "lr_scheduler":
+            elif (name, key) == SCHEDULE:
                 adopt_schedule(optimizer, pickle.loads(value))
             elif name == "rescale_grad" and self._trainer:
                 self._trainer.scale = value
@@ -102,29 +99,33 @@ class OptimizerUpdate(OptimizerStates):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around a run of the optimizer on summed gradients."""
-        outer, optimizer = self._updaters()[0].optimizer, self.optimizer
+        optimizer, factor = self.optimizer, self._averaging_factor()
         scale, token = optimizer.rescale_grad, applying.set(True)
-        if outer is not optimizer:
-            optimizer.rescale_grad = scale * outer.averaging_factor(self._on_a_store)
+        if factor != 1:
+            optimizer.rescale_grad = scale * factor
         try:
             with arrays.unrecorded():
                 yield
         finally:
             applying.reset(token)
-            if outer is not optimizer:
+            if factor != 1:
                 optimizer.rescale_grad = scale
 
-    def apply(self, parameters: Sequence[Parameter]) -> None:
+    def _averaging_factor(self) -> float:
+        outer = self._updaters()[0].optimizer
+        return 1.0 if outer is self.optimizer else outer.averaging_factor(self._on_a_store)
+
+    def apply(self, parameters: Sequence[Parameter], batch_size: float | None = None) -> None:
+        if batch_size is not None and self._trainer:
+            self.optimizer.rescale_grad = self._trainer.scale / (batch_size or 1)
         if not parameters:
             return
+        self.unshard(parameters)
         values: list[Any] = [each.values() for each in parameters]
         gradients: list[Any] = [each.gradients() for each in parameters]
         self._runs_once = self._runs_once or (len(values[0]) > 1 and not self._is_repeatable(parameters))
         updaters = self._updaters()[: 1 if self._runs_once else len(values[0])]
-        devices = [array.context.device_id for array in values[0][: len(updaters)]]
-        if self._table and self._devices not in ([], devices):
-            self.free_counts_from_devices()
-        self._devices = devices
+        self._follow_devices(values[0][: len(updaters)])
         with self.running():
             for device, updater in enumerate(updaters):
                 slots = [each.slots[device % len(each.slots)] for each in parameters]
@@ -132,6 +133,13 @@ class OptimizerUpdate(OptimizerStates):
         for copies in values:
             for array in copies[len(updaters) :]:
                 arrays.copy_into(copies[0], array)
+
+    def _follow_devices(self, copies: Sequence[Any]) -> None:
+        """MXNet counts updates by device id."""
+        devices = [array.context.device_id for array in copies]
+        if self._table and self._devices not in ([], devices):
+            self.free_counts_from_devices()
+        self._devices = devices
 
     def _is_repeatable(self, parameters: Sequence[Parameter]) -> bool:
         """Whether a run for the next device gives the same. A schedule goes by the highest count so far."""

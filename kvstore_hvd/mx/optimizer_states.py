@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ from kvstore_hvd.collectives.checksums import checksum
 from kvstore_hvd.mx import compat, host_pickle
 from kvstore_hvd.mx.arrays import NDArray, unrecorded
 from kvstore_hvd.training.atomic_file import replacing
-from kvstore_hvd.training.parameters import Table, by_key
+from kvstore_hvd.training.parameters import Parameter, Table, by_key
+from kvstore_hvd.training.shards import Shards
 
 # On the optimizer in a Trainer's file: the name of the parameter with each index. MXNet ignores it.
 _NAMES = "parameter_names"
@@ -56,6 +57,7 @@ class OptimizerStates:
         self, updaters: Callable[[], list[Any]], table: Table, trainer: compat.InsideTrainer | None = None
     ) -> None:
         self._updaters, self._table, self._trainer = updaters, table, trainer
+        self.shards: Shards | None = None  # they stand in for states that the updaters lack
 
     @property
     def optimizer(self) -> Any:
@@ -69,7 +71,7 @@ class OptimizerStates:
 
     def state(self) -> _State:
         scaler = self._trainer and self._trainer.loss_scaler
-        state = self._state_of(self._updaters()[0].states, self._table.keys)
+        state = self._state_of(self._whole_states(), self._table.keys)
         return state._replace(states=_on_host(state.states), loss_scaler=vars(scaler) if scaler else None)
 
     def restore(self, state: _State, origin: str) -> None:
@@ -90,7 +92,7 @@ class OptimizerStates:
             vars(self._trainer.loss_scaler).update(state.loss_scaler)
 
     def fingerprint(self) -> int:
-        state = self._state_of(self._updaters()[0].states, self._table.keys)
+        state = self._state_of(self._whole_states(), self._table.keys)
         sums = {key: list(map(checksum, _arrays_in(each))) for key, each in state.states.items()}
         facts = [sorted(map(repr, each.items())) for each in (sums, state.counts)]
         return zlib.crc32(repr((facts, self.optimizer.num_update)).encode())
@@ -98,7 +100,7 @@ class OptimizerStates:
     def save(self, path: str | os.PathLike[str], with_optimizer: bool) -> None:
         # A Module has an index for each device, and the optimizer may have run on the first alone.
         states, optimizer = (
-            self._table.by_slot(by_key(self._updaters()[0].states, self._table.keys)),
+            self._table.by_slot(by_key(self._whole_states(), self._table.keys)),
             self.optimizer,
         )
         if self._trainer:
@@ -121,6 +123,16 @@ class OptimizerStates:
         loaded.param_dict = self.optimizer.param_dict
         self._replace_optimizer(loaded)
         return self.restore(self._state_of(states, keys), "The file")
+
+    def unshard(self, parameters: Sequence[Parameter]) -> None:
+        if self.shards and (keys := [each.key for each in parameters if each.key in self.shards.own]):
+            self._add_states(self.shards.wholes(keys))
+            for key in keys:
+                del self.shards.own[key]
+
+    def _whole_states(self) -> dict[Any, Any]:
+        gathered = self.shards.wholes(self.shards.own) if self.shards else {}
+        return {**self._updaters()[0].states, **self._table.by_slot(gathered)}
 
     def free_counts_from_devices(self) -> None:
         self._set_counts(self._counts())
@@ -158,11 +170,17 @@ class OptimizerStates:
         inside.counts_by_device, inside.counts = _CountsForEveryDevice(counts), dict(counts)
 
     def _set_states(self, states: dict[Any, Any]) -> None:
+        if self.shards:
+            self.shards.own.clear()
+        for updater in self._updaters():
+            updater.states, updater.states_synced = {}, {}
+        self._add_states(states)
+
+    def _add_states(self, states: dict[Any, Any]) -> None:
         for updater in dict.fromkeys(self._updaters()):
-            updater.states = _on_host(self._table.by_slot(states))
-            updater.states_synced = dict.fromkeys(
-                updater.states, False
-            )  # it moves each to its weight's device
+            added = _on_host(self._table.by_slot(states))
+            updater.states.update(added)
+            updater.states_synced.update(dict.fromkeys(added, False))  # it moves each to its weight's device
 
 
 def adopt_schedule(optimizer: Any, schedule: Any) -> None:

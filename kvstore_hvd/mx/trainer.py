@@ -10,14 +10,15 @@ from typing import Any
 
 import mxnet as mx
 
+from kvstore_hvd._native import take_fresh_marks
 from kvstore_hvd.collectives.compression import Compression
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.compat import attached, data_of, gradients_of, patch
 from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_by_itself
 from kvstore_hvd.mx.estimator import adapt_gluonts
-from kvstore_hvd.mx.optimizer import OptimizerUpdate
 from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
+from kvstore_hvd.mx.formulas import FusibleUpdate
 from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.mx.watch import before_read, watch_of
 from kvstore_hvd.training.averaging import Averaging, mention_means
@@ -44,7 +45,8 @@ class TrainerAdapter:
         self.trainer, self.store = compat.InsideTrainer(trainer), store
         self.stored = store.stored if store and self.trainer.store_options["update_on_kvstore"] else None
         self.batch_size: Any = None  # of the present call of step or update
-        self.is_starting = self._has_stepped = self._devices_are_summed = False
+        self.is_starting = self._devices_are_summed = False
+        self.in_one_go = False  # the present call of step leaves the sums to the update
         # As in Horovod, a DistributedOptimizer sums over the ranks only when it updates.
         self._sums_in_update = not store and isinstance(self.trainer.optimizer, DistributedOptimizer)
         # A parameter that layers share may be listed under several names.
@@ -55,11 +57,13 @@ class TrainerAdapter:
                 by_id[id(param)] = self._describe(param, names[id(param)], slot), param
         self.params: dict[Parameter, Any] = dict(by_id[id(param)] for _, param in named(params))
         table = Table(list(self.params), [parameter for parameter, _ in by_id.values()])
-        self.update = OptimizerUpdate(self._updaters, table, self.trainer, on_a_store=bool(store))
-        self.replica = Replica(exchange, table, self.update, self._first_weights(exchange, table), groups)
+        self.update = FusibleUpdate(self._updaters, table, self.trainer, on_a_store=bool(store))
+        self.replica = Replica(
+            exchange, table, self.update, self._first_weights(exchange, table), groups, self.update
+        )
         self.stale = StaleGradients(exchange, table, self)
         if store and self.stored:
-            store.model = self
+            store.model, self.replica.waits_at_first = self, True
         compat.attach(trainer, self)
 
     def __deepcopy__(self, memo: object) -> TrainerAdapter:
@@ -90,9 +94,7 @@ class TrainerAdapter:
     def _first_weights(self, exchange: Exchange, table: Table) -> FirstWeights | None:
         if not self.store:
             return None
-        first = FirstWeights(
-            exchange, table, any(watch_of(param).was_trained for param in self.params.values())
-        )
+        first = FirstWeights(exchange, table)
 
         def on_read(parameter: Parameter) -> bool:
             return not self.is_starting and first.before_read(parameter, mx.autograd.is_recording())
@@ -113,7 +115,7 @@ class TrainerAdapter:
         return self.params[parameter].grad_req != "write"
 
     def sum_gradients(self) -> None:
-        if not self._sums_in_update:
+        if not (self._sums_in_update or self.in_one_go):
             self.replica.sum_gradients()
         elif self.batch_size is None:  # the script is about to read them
             self._devices_are_summed = True
@@ -122,38 +124,37 @@ class TrainerAdapter:
                 for array in copies:
                     arrays.copy_into(total, array)
 
-    def _sum_in_update(self, ignore_stale: bool) -> None:
+    def _prepare_late_sums(self, ignore_stale: bool) -> None:
         for each in self.params if self._devices_are_summed else ():
             for array in (each.gradients() or [])[1:]:
                 arrays.zero(array)
         self._devices_are_summed = False
         self.stale.before_summing(ignore_stale)
-        self.replica.sum_gradients()
 
     def finish_step(self, ignore_stale: bool) -> None:
-        replica, batch_size = self.replica, self.batch_size
+        replica, size = self.replica, self.batch_size  # None if a subclass has set the scale itself
+        replica.begin()
         if self._sums_in_update:
-            self._sum_in_update(ignore_stale)
-        if batch_size is None:  # a subclass has set the scale itself
-            replica.agree()
-        else:
-            own = batch_size.asnumpy().item() if isinstance(batch_size, arrays.NDArray) else batch_size
-            mean = replica.agree(own)
-            self.update.optimizer.rescale_grad = self.trainer.scale / mean
-        self.stale.before_update(ignore_stale)
+            self._prepare_late_sums(ignore_stale)
+        summed = not (self._sums_in_update or self.in_one_go)
         scaler, trained = self.trainer.loss_scaler, replica.trained()
-        if scaler is None or not scaler.has_overflow(self.trainer.params):
-            fresh = self.stale.take_fresh(trained, ignore_stale)
-            if self.stored:
-                self.stored.prepare_all(fresh)
-            replica.update(fresh)
-        elif ignore_stale:
-            self.set_fresh(trained, False)  # or the infinite sums would be added again
+        weights = [array for each in trained for array in data_of(self.params[each])]
+        updates_all = not ignore_stale and scaler is None and take_fresh_marks(weights)
+        if not (summed or updates_all):
+            replica.sum_gradients()
+        self.stale.before_update(ignore_stale)
+        if scaler is not None and scaler.has_overflow(self.trainer.params):
+            self.set_fresh(
+                trained if ignore_stale else [], False
+            )  # or the infinite sums would be added again
+            trained = []
+        elif not updates_all:
+            trained = self.stale.take_fresh(trained, ignore_stale)
+        if self.stored:
+            self.stored.prepare_all(trained)
+        size = size.asnumpy().item() if isinstance(size, arrays.NDArray) else size
+        replica.update(trained, size, summed or not updates_all)
         replica.finish()
-        if self.store and not self._has_stepped:
-            self._has_stepped = True
-            for param in self.params.values():
-                watch_of(param).was_trained = True
 
 
 class DistributedTrainer(mx.gluon.Trainer):
@@ -258,6 +259,7 @@ def _set_sparse_data(original: Method, param: Any, data: Any) -> None:
 @patch("gluon.Trainer.step", when=attached)
 def _step(original: Method, trainer: Any, batch_size: Any, ignore_stale_grad: bool = False) -> None:
     _before_summing(trainer, bool(ignore_stale_grad))
+    attached(trainer).in_one_go = compat.keeps_its_stages(trainer)
     _update(original, trainer, batch_size, ignore_stale_grad)
 
 
@@ -273,7 +275,7 @@ def _update(original: Method, trainer: Any, batch_size: Any, ignore_stale_grad: 
             ignore_stale_grad,
         )
     finally:
-        adapter.batch_size = None
+        adapter.batch_size, adapter.in_one_go = None, False
 
 
 @patch("gluon.Trainer.allreduce_grads", when=attached)

@@ -15,7 +15,6 @@ class Watch:
     def __init__(self) -> None:
         # Each runs at every read until it returns True. One that is added under the same name replaces it.
         self.actions: dict[object, Callable[[], bool]] = {}
-        self.was_trained = False  # through a store, so it is likely the same on all ranks
         self.is_stored = False  # a sparse parameter's rows are in the store
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from kvstore_hvd._native import Cycle, Queue
 from kvstore_hvd.backends import nccl
+from kvstore_hvd.backends.cores import has_a_spare_core
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host import HostBackend
 from kvstore_hvd.control.batch import Entry
@@ -21,6 +22,7 @@ from kvstore_hvd.runtime.timeline import Timeline
 from kvstore_hvd.settings import Settings
 
 _GPU_SPIN_SECONDS = 1e-3
+_IDLE_SPIN_SECONDS = 300e-6
 _CORES_TO_SPIN = 4  # the script and MXNet's two workers for a GPU come first
 
 
@@ -32,8 +34,12 @@ class Coordinator:
         self.queue = Queue()
         if len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN:
             self.queue.set_gpu_spin(_GPU_SPIN_SECONDS)
+        if world.size > 1 and has_a_spare_core(len(world.local)):
+            self.queue.set_idle_spin(_IDLE_SPIN_SECONDS)
         host = HostBackend(settings)
-        self._plane = ControlPlane(world, host.open(world), settings.two_stage_loop)
+        window = host.open(world)
+        self.route = _describe_route(world, bool(window))
+        self._plane = ControlPlane(world, window, settings.two_stage_loop)
         self.cycle = Cycle(self.queue, self._plane.stages)
         self.executor = Executor(world, settings, self.queue, self.cycle, host, timeline, on_failure)
         rules = Rules(
@@ -92,3 +98,11 @@ class Coordinator:
     def _mark_round(self) -> None:
         if self._timeline.marks_cycles:
             self._timeline.mark_cycle()
+
+
+def _describe_route(world: Group, has_window: bool) -> str:
+    """Of CPU arrays."""
+    within = "shared memory" if has_window else "MPI"
+    if len(world.hosts) == 1:
+        return f"{within} on one host" if world.size > 1 else "none needed"
+    return f"{within + ' within and ' if has_window else ''}MPI between {len(world.hosts)} hosts"

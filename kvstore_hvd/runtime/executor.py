@@ -36,7 +36,8 @@ class Executor:
         timeline: Timeline,
         on_failure: Callable[[Entry], None],
     ) -> None:
-        self.bytes = self.batches = 0
+        self._bytes = self.batches = 0
+        self.used_gpus = False
         self._world = world
         self._queue = queue
         self._cycle = cycle
@@ -48,6 +49,10 @@ class Executor:
         self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
         self._replies: dict[int, Reply] = {}  # by the tag of a use that has not run
         self._tags = count(1)
+
+    @property
+    def bytes(self) -> int:
+        return self._bytes - self._host.spared_bytes
 
     @contextmanager
     def expecting(self, reply: Reply) -> Iterator[int]:
@@ -70,15 +75,17 @@ class Executor:
                 self._cycle.flush()
                 self._conclude(batch, transfer)
                 continue
-            self.bytes += batch.nbytes
+            self._bytes += batch.nbytes
             self.batches += 1
-            job = self._host.native_job(batch)
-            if job and agreed_at is None:
-                self._cycle.defer(job[0], transfer, job[1])
-                continue
-            self._cycle.flush()
             if batch.operation.kind in RAGGED and not standing_in:
                 self._allocate_outputs(batch, transfer)
+            if plan := self._host.native_plan(batch):
+                if agreed_at is not None:
+                    self._timeline.follow(batch, transfer, agreed_at)
+                self._cycle.defer(plan, transfer)
+                continue
+            self._cycle.flush()
+            self.used_gpus |= bool(batch.devices)
             report = None if agreed_at is None else self._timeline.reporter(batch, transfer, ring, agreed_at)
             backend = next(backend for backend in self._backends if backend.accepts(batch))
             spin = self._queue.spin_for_events if then_idle and batch is runs[-1][0] else None
@@ -121,8 +128,8 @@ class Executor:
             value = batch.outcome
         elif op.kind is Kind.REMOVE_PROCESS_SET and op.detail[0] in self._groups:
             self._release(self._groups.pop(op.detail[0]))
-        if replies and not batch.error:
-            replies[0].give(value)
+        for reply in replies:
+            reply.on_error(batch.error) if batch.error else reply.give(value)
         transfer.finish(batch.error)
 
     def _release(self, group: Group) -> None:
@@ -131,7 +138,7 @@ class Executor:
         group.comm.Free()
 
     def close(self) -> None:
-        self._cycle.flush()
+        self._cycle.drain()
         while self._groups:
             self._release(self._groups.popitem()[1])
         for backend in self._backends:

@@ -13,15 +13,17 @@ class Reply:
     """The callbacks run on the coordinator's thread, so they must neither block nor raise.
 
     `prepare` runs once the ranks have agreed. It returns the addresses of the outputs of an allgather or
-    alltoall, or the number and note of a poll. `on_value` runs before the operation's handle is released.
+    alltoall, or the number and note of a poll. `on_value` or `on_error` runs before the operation's
+    handle is released.
     """
 
     def __init__(
         self,
         prepare: Callable[[Entry, Transfer], Any] = lambda *_: None,
         on_value: Callable[[Any], None] = lambda _: None,
+        on_error: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self.prepare = prepare
+        self.prepare, self.on_error = prepare, on_error
         self._on_value = on_value
         self.value: Any = None
 

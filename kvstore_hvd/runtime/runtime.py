@@ -7,6 +7,7 @@ import itertools
 import logging
 import math
 import os
+import sys
 import time
 import weakref
 from collections import defaultdict
@@ -17,13 +18,14 @@ from mpi4py import MPI
 
 from kvstore_hvd import _native, log
 from kvstore_hvd.backends import mpi
+from kvstore_hvd.backends.cores import update_threads
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import GLOBAL_SET, prefix_of, process_set_of
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import logger
 from kvstore_hvd.process.abort import abort_job
-from kvstore_hvd.runtime import bootstrap, topology
+from kvstore_hvd.runtime import bootstrap, summary, topology
 from kvstore_hvd.runtime.coordinator import Coordinator
 from kvstore_hvd.runtime.failures import Failures
 from kvstore_hvd.runtime.fatal_report import FatalReport
@@ -56,6 +58,7 @@ class Runtime:
         self.timeline = Timeline(self.mail, mpi.broadcast_object(comm, time.time()))
         self._check_and_warn()
         _native.use_simd(settings.simd)
+        _native.set_update_threads(update_threads(len(self.world.local)))
 
         # SyncBatchNorm exchanges in the middle of a pass, so it must never queue behind gradients.
         side_settings = dataclasses.replace(settings, fixed_payload=0, autotune=False, cycle_time_ms=0.0)
@@ -63,6 +66,9 @@ class Runtime:
         self.main = Coordinator(self.world, settings, self.timeline, self._note_failure)
         self.side = Coordinator(side_world, side_settings, self.timeline, self._note_failure)
         self.coordinators = (self.main, self.side)
+        self.summary = summary.Summary(self.main.queue)
+        if self.rank == 0:
+            logger.info("The job has %d ranks. Route of CPU arrays: %s.", self.size, self.main.route)
         self.fatal_report = FatalReport(self.mail, self.timeline, self.coordinators, failures)
         self._leftovers = Leftovers(self.mail, failures)
         self.watchdog = Watchdog(settings, self.mail, self.timeline, self.coordinators, self.fatal_report)
@@ -135,6 +141,10 @@ class Runtime:
             for rank, (earlier, last, spent, _) in answers.items()
         }
         return {
+            "ranks": self.size,
+            "route": self.main.route + ", NCCL for GPU arrays" * executor.used_gpus,
+            **self.summary.figures(),
+            "slowest_rank": max(late, key=late.__getitem__) if any(late.values()) else None,
             "bytes": executor.bytes,
             "batches": executor.batches,
             "cache_hit_rate": controller.hits / max(controller.hits + controller.misses, 1),
@@ -143,6 +153,8 @@ class Runtime:
 
     def shutdown(self) -> None:
         """Finishes what is pending, and returns once every rank has called this."""
+        if self.settings.summary and self.rank == 0:
+            print(summary.report(self.stats()), file=sys.stderr, flush=True)
         for coordinator in self.coordinators:
             coordinator.leave()
         for coordinator in self.coordinators:

@@ -21,6 +21,7 @@ from kvstore_hvd.control.names import describe_name
 from kvstore_hvd.log import logger
 from kvstore_hvd.runtime.mail import Mail
 
+_ENDING_SECONDS = 0.05
 _ANSWER_SECONDS = 10.0
 _CYCLES_TRACK = 0
 _WAITS = ('"wait for data"', '"wait for ranks"')
@@ -72,6 +73,7 @@ class Timeline:
         self._mail = mail
         self._origin = wall_clock_origin - time.time() + time.monotonic()
         self._records: deque[_Record] = deque()
+        self._followed: deque[tuple[Transfer, _Record]] = deque()
         self._cycles: deque[float] = deque()
         self._file: _TraceFile | None = None
         self._file_lock = threading.Lock()
@@ -102,6 +104,9 @@ class Timeline:
             self._file = None
 
     def switch(self, recording: bool, mark_cycles: bool) -> None:
+        # A script gets its results a moment before their transfer ends.
+        if not all(transfer.times() for transfer, _ in self._followed.copy()):
+            time.sleep(_ENDING_SECONDS)
         self.flush()
         self._track_ends = {}
         self.recording, self.marks_cycles = recording, mark_cycles
@@ -118,8 +123,19 @@ class Timeline:
             _Record(batch, uses, ring, agreed_at, time.monotonic(), phases)
         )
 
+    def follow(self, batch: Batch, transfer: Transfer, agreed_at: float) -> None:
+        """For a transfer that runs without Python, and so reports to nobody."""
+        self._followed.append((transfer, _Record(batch, transfer.uses(), 0, agreed_at, 0.0, ())))
+
     def flush(self) -> None:
         with self._mail.lock:
+            for _ in range(len(self._followed)):
+                transfer, record = self._followed.popleft()
+                if times := transfer.times():
+                    phases = list(zip(("pack", "reduce", "unpack"), times[1:]))
+                    self._records.append(record._replace(done_at=times[0], phases=phases))
+                else:
+                    self._followed.append((transfer, record))
             events = [self._word(self._records.popleft()) for _ in range(len(self._records))]
             for _ in range(len(self._cycles)):
                 at = self._microseconds(self._cycles.popleft())

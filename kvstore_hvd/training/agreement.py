@@ -3,62 +3,164 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
+from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.control.names import describe_ranks, ranks_in
 from kvstore_hvd.log import logger
+from kvstore_hvd.training import shards
 from kvstore_hvd.training.exchange import Exchange
-from kvstore_hvd.training.parameters import Parameter, Table, without_numbers
-from kvstore_hvd.training.turns import in_turn, take_turn
-from kvstore_hvd.training.update import Setting, Update
+from kvstore_hvd.training.parameters import Table, without_numbers
+from kvstore_hvd.training.turns import TURNS, in_turn, next_turn
+from kvstore_hvd.training.update import SCHEDULE, Setting, Update
 
 _SHORT = reprlib.Repr()
 _SHORT.maxdict, _SHORT.maxstring = 16, 60
+
+
+class Agreed(NamedTuple):
+    batch_size: float  # the mean
+    numbers: bytes | None  # of fused updates: the lowest rank's that gave any
+
+
+class Meeting:
+    handle: Handle
+    tally: Tally | None = None  # once the handle is done, if all ranks were there for this replica
+
+    @property
+    def all_waited(self) -> bool:
+        return bool(self.tally and all(note["waits"] for note, _ in self.tally.notes))
 
 
 def _by_ranks(values: Sequence[tuple[Any, int]]) -> str:
     return " but ".join(f"{value} on {describe_ranks(ranks)}" for value, ranks in values)
 
 
+def _agreed(tally: Tally) -> Agreed:
+    return Agreed(tally.mean, next(filter(None, (note["numbers"] for note, _ in tally.notes)), None))
+
+
 class Agreement:
     def __init__(self, exchange: Exchange, table: Table, update: Update) -> None:
         self._exchange, self._table, self._update = exchange, table, update
         self.leader = exchange.communicator.ranks[0]  # the lowest rank that has not joined
-        self._loaded: int | None = None  # the fingerprint of states that no other rank has heard of
+        self.loaded: int | None = None  # the fingerprint of states that no other rank has heard of
+        self._has_heard = False
         self._warned: set[str] = set()
+        self._to_adopt: tuple[dict[Setting, Any], dict[Setting, Any]] | None = None  # and what this rank had
 
-    def meet(self) -> bool:
+    def meet(self, waits: bool, may_fuse: bool) -> Meeting:
         """Before the first step: pair the parameters, and pass on states that only some ranks loaded.
 
-        Returns whether all ranks were here for this replica.
+        Those can travel only if all ranks wait. Otherwise the sums fail, and say why.
         """
-        table = self._table
-        tally = self._poll("the start", {"names": [each.name for each in table], "orders": table.own_orders})
-        if tally:
-            table.adopt_orders(tally.notes[0][0]["orders"])
-            self._compare_names(tally)
-            self._share_loaded_states(tally)
-        return tally is not None
+        exchange, table, meeting = self._exchange, self._table, Meeting()
+        layouts = {each.key: exchange.arrays.layout_of(g[0]) for each in table if (g := each.gradients())}
+        note = {"names": [each.name for each in table], "orders": table.own_orders, "layouts": layouts}
+        note = self._note(
+            "the start", {**note, "waits": waits, "may fuse": may_fuse, "dropped": shards.dropped()}
+        )
 
-    def agree(self, batch_size: float, trained: Sequence[Parameter]) -> float:
-        """Before each update. Returns the mean of the ranks' batch sizes."""
-        tally = self._poll_step(batch_size, {"trained": [each.key for each in trained]})
+        def conclude(tally: Tally) -> None:
+            self.leader = tally.leader
+            if self._is_in_turn(tally):
+                meeting.tally = tally
+                self._compare_names(tally)
+                shards.free(note["dropped"] for note, _ in tally.notes)
+                if problem := self._compare_classes(tally) or self._compare_layouts(tally):
+                    exchange.space.fail(problem) if waits else self._fail_unseen(problem)
+
+        meeting.handle = exchange.communicator.common.poll_and(TURNS, note, 0.0, conclude)
+        if waits:
+            self.await_meeting(meeting)
+        if meeting.tally and meeting.all_waited:
+            self._share_loaded_states(meeting.tally)
+        return meeting
+
+    def await_meeting(self, meeting: Meeting) -> None:
+        with self._waiting():
+            meeting.handle.wait()
+        self._exchange.check()
+
+    def agree(self, batch_size: float, trained: list[Any]) -> Agreed:
+        """Before an update. It waits for the other ranks' scripts."""
+        tally = self._poll_step(batch_size, {"trained": trained, "numbers": None})
         if tally and len(tally.notes) > 1:
-            self._compare_trained(tally)
-            self._adopt_settings(self._compare_settings(tally))
-        return tally.mean if tally else batch_size
+            if problem := self._compare_trained(tally):
+                self._exchange.fail(problem)
+            self._adopt_settings(tally, self._compare_settings(tally))
+        return _agreed(tally) if tally else Agreed(batch_size, None)
+
+    def agree_later(
+        self,
+        batch_size: float,
+        trained: list[Any],
+        count_update: Callable[[], bytes],
+        then: Callable[[bytes, float], None],
+        on_error: Callable[[str], None],
+    ) -> None:
+        """For an update that needs nothing but numbers. The coordinator makes one of the two calls."""
+        exchange, settings = self._exchange, self._update.settings()
+        numbers = count_update()
+        note = self._note("the step", {"settings": settings, "trained": trained, "numbers": numbers})
+
+        def fail(problem: str) -> None:
+            exchange.space.fail(problem)
+            on_error(problem)
+
+        def conclude(tally: Tally) -> None:
+            self.leader = tally.leader
+            if exchange.space.failure:
+                return on_error(exchange.space.failure)
+            if len(tally.notes) > 1:
+                if not self._is_in_turn(tally):
+                    return then(numbers, batch_size)
+                if problem := self._compare_classes(tally) or self._compare_trained(tally):
+                    self._fail_unseen(problem)
+                    return on_error(exchange.space.failure)
+                self._to_adopt = self._leaders(tally, self._compare_settings(tally)), settings
+            self._has_heard = True
+            return then(_agreed(tally).numbers or numbers, tally.mean)
+
+        exchange.communicator.common.poll_and(TURNS, note, batch_size, conclude, fail)
+
+    def catch_up(self) -> bool:
+        """Take the settings that `agree_later` has heard of, unless the script has changed them since.
+
+        Returns whether it has heard from the other ranks at all.
+        """
+        has_heard, heard, self._to_adopt = self._has_heard, self._to_adopt, None
+        if heard and heard[0]:
+            (leaders, before), now = heard, self._update.settings()
+            self._update.adopt({each: v for each, v in leaders.items() if now.get(each) == before.get(each)})
+        return has_heard
 
     def agree_apart(self, keys: list[Any]) -> bool:
         """Before an update of these keys alone. Returns whether the ranks now have the same settings."""
-        tally = self._poll_step(1.0, {"keys": keys})
-        differing = self._compare_settings(tally) if tally and len(tally.notes) > 1 else []
-        if tally and differing and len(tally.on(lambda note: note["keys"])) > 1:
-            return False  # the script may change them from key to key
-        self._adopt_settings(differing)
+        tally = self._poll_step(1.0, {"keys": keys, "numbers": None})
+        if tally and len(tally.notes) > 1:
+            differing = self._compare_settings(tally)
+            if differing and len(tally.on(lambda note: note["keys"])) > 1:
+                return False  # the script may change them from key to key
+            self._adopt_settings(tally, differing)
         return True
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around a load of optimizer states, which one rank may make alone."""
+        before = self._update.fingerprint()
+        yield
+        if (after := self._update.fingerprint()) != before:
+            self.loaded = after
+            self._exchange.count_state_loads(self._exchange.state_loads + 1)
+
+    def forget_loads(self) -> None:
+        """All ranks have the same states again."""
+        self.loaded = self._to_adopt = None
+        self._exchange.count_state_loads(0)
 
     def _poll_step(self, batch_size: float, note: dict[str, Any]) -> Tally | None:
         tally = self._poll("the step", {"settings": self._update.settings(), **note}, batch_size)
@@ -68,37 +170,31 @@ class Agreement:
             return self._poll_step(batch_size, note) if self._share_loaded_states(tally) else tally
         return None if any(loaded) else tally  # the sums fail, and say why
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Around a load of optimizer states, which one rank may make alone."""
-        before = self._update.fingerprint()
-        yield
-        if (after := self._update.fingerprint()) != before:
-            self._loaded = after
-            self._exchange.count_state_loads(self._exchange.state_loads + 1)
+    def _note(self, purpose: str, more: dict[str, Any]) -> dict[str, Any]:
+        turn = next_turn(self._exchange, purpose)
+        return {"turn": turn, "optimizer": self._update.name, "loaded": self.loaded, **more}
 
-    def forget_loads(self) -> None:
-        """All ranks have the same states again."""
-        self._loaded = None
-        self._exchange.count_state_loads(0)
+    def _waiting(self) -> AbstractContextManager[None]:
+        exchange, first = self._exchange, next(iter(self._table), None)
+        return exchange.waiting(
+            f"{exchange.space.label}{f', with {first.label},' if first else ''} cannot step: "
+        )
+
+    def _fail_unseen(self, problem: str) -> None:
+        """No script is waiting, so this may be the only word of it."""
+        if not self._exchange.space.failure and self._exchange.communicator.rank == self.leader:
+            logger.error(problem)
+        self._exchange.space.fail(problem)
 
     def _poll(self, purpose: str, note: dict[str, Any], number: float = 0.0) -> Tally | None:
         exchange = self._exchange
-        note = {"optimizer": self._update.name, "loaded": self._loaded, **note}
-        first = next(iter(self._table), None)
-        with exchange.waiting(
-            f"{exchange.space.label}{f', with {first.label},' if first else ''} cannot step: "
-        ):
-            tally: Tally = take_turn(exchange, purpose, note, number).wait()
+        with self._waiting():
+            tally: Tally = exchange.communicator.common.poll(TURNS, self._note(purpose, note), number).wait()
         self.leader = tally.leader
-        if not in_turn(tally):
-            self._warn_of_crossing(tally)
+        if not self._is_in_turn(tally):
             return None
-        if len(classes := tally.on(lambda each: each["optimizer"])) > 1:
-            exchange.fail(
-                f"The optimizer of {exchange.space.label} is {_by_ranks(classes)}. "
-                "Make the same on every rank."
-            )
+        if problem := self._compare_classes(tally):
+            exchange.fail(problem)
         return tally
 
     def _warn(self, topic: str, message: str) -> None:
@@ -107,13 +203,23 @@ class Agreement:
             logger.warning(message)
         self._warned.add(topic)
 
-    def _warn_of_crossing(self, tally: Tally) -> None:
-        if all("settings" in note for note, _ in tally.notes):
+    def _is_in_turn(self, tally: Tally) -> bool:
+        if not in_turn(tally) and all("settings" in note for note, _ in tally.notes):
             self._warn(
                 "the order of the steps",
                 f"The ranks step in different orders: {_by_ranks(tally.on(lambda note: note['turn'][0]))}. "
                 "Such steps use each rank's own batch size and optimizer settings, so keep those equal.",
             )
+        return in_turn(tally)
+
+    def _label(self, key: Any) -> str:
+        return next((each.label for each in self._table if each.key == key), "a further parameter")
+
+    def _compare_classes(self, tally: Tally) -> str:
+        if len(classes := tally.on(lambda note: note["optimizer"])) == 1:
+            return ""
+        label = self._exchange.space.label
+        return f"The optimizer of {label} is {_by_ranks(classes)}. Make the same on every rank."
 
     def _compare_names(self, tally: Tally) -> None:
         own = tally.notes[0][0]["names"]
@@ -127,6 +233,19 @@ class Agreement:
                         "are different layers, give them the same names on every rank.",
                     )
         return None
+
+    def _compare_layouts(self, tally: Tally) -> str:
+        if problem := self._compare_trained(tally, "layouts"):
+            return problem
+        for key in tally.notes[0][0]["layouts"] if len(tally.on(lambda note: note["layouts"])) > 1 else ():
+            for place, aspect in enumerate(("shape", "dtype")):
+                values = tally.on(lambda note, key=key, place=place: note["layouts"][key][place])  # type: ignore[misc]
+                if len(values) > 1:
+                    return (
+                        f"In {self._exchange.space.label}, the ranks disagree on {self._label(key)}. The "
+                        f"{aspect} is {_by_ranks(values)}. Make the same model on every rank."
+                    )
+        return ""
 
     def _share_loaded_states(self, tally: Tally) -> bool:
         """Returns whether any had to be sent."""
@@ -151,43 +270,50 @@ class Agreement:
             self.forget_loads()
         return len(versions) > 1
 
-    def _compare_trained(self, tally: Tally) -> None:
-        versions = tally.on(lambda note: set(note["trained"]))
-        if len(versions) > 1:
-            odd = set.union(*(keys for keys, _ in versions)) - set.intersection(
-                *(keys for keys, _ in versions)
-            )
-            key = min(odd)
-            label = next((each.label for each in self._table if each.key == key), "a further parameter")
-            split = tally.on(lambda note: "trained" if key in note["trained"] else "frozen or missing")
-            self._exchange.fail(
-                f"In {self._exchange.space.label}, {label} is {_by_ranks(split)}. "
-                "Train the same on every rank."
-            )
+    def _compare_trained(self, tally: Tally, field: str = "trained") -> str:
+        versions = [keys for keys, _ in tally.on(lambda note: set(note[field]))]
+        if len(versions) == 1:
+            return ""
+        key = min(set.union(*versions) - set.intersection(*versions))
+        split = tally.on(lambda note: "trained" if key in note[field] else "frozen or missing")
+        label = self._exchange.space.label
+        return f"In {label}, {self._label(key)} is {_by_ranks(split)}. Train the same on every rank."
 
     def _compare_settings(self, tally: Tally) -> list[Setting]:
-        exchange, differing = self._exchange, []
-        labels = {each.key: each.label for each in self._table}
+        differing = []
         for setting in {setting: None for note, _ in tally.notes for setting in note["settings"]}:
             values = tally.on(lambda note, setting=setting: note["settings"].get(setting))  # type: ignore[misc]
             if len(values) > 1:
                 differing.append(setting)
                 name, key = setting
-                what = name if key is None else f"{name} for {labels.get(key, f'key {key!r}')}"
+                what = (
+                    name
+                    if key is None
+                    else f"{name} for {self._label(key) if self._table else f'key {key!r}'}"
+                )
                 shown = [("unset" if value is None else _SHORT.repr(value), ranks) for value, ranks in values]
                 self._warn(
                     name,
-                    f"In {exchange.space.label}, the optimizer's {what} is {_by_ranks(shown)}. "
+                    f"In {self._exchange.space.label}, the optimizer's {what} is {_by_ranks(shown)}. "
                     f"Rank {self.leader}'s applies on all ranks.",
                 )
         return differing
 
-    def _adopt_settings(self, differing: list[Setting]) -> None:
-        exchange = self._exchange
-        if differing:
-            leads = exchange.communicator.rank == self.leader
-            note = self._update.export(differing) if leads else None
+    def _leaders(self, tally: Tally, differing: list[Setting]) -> dict[Setting, Any]:
+        """A multiplier that the leader lacks is 1."""
+        theirs = tally.notes[0][0]["settings"]
+        known = [each for each in differing if each != SCHEDULE and (each in theirs or each[1] is not None)]
+        return {each: theirs.get(each, 1.0) for each in known}
+
+    def _adopt_settings(self, tally: Tally, differing: list[Setting]) -> None:
+        exchange, settings = self._exchange, self._leaders(tally, differing)
+        leads, self._to_adopt = exchange.communicator.rank == self.leader, None
+        # A rank that gave numbers has gone on, and those numbers apply.
+        if SCHEDULE in differing and not _agreed(tally).numbers:
+            note = self._update.export_schedule() if leads else b""
             with exchange.waiting():
-                sent: Tally = exchange.communicator.internal.poll(exchange.about("the settings"), note).wait()
-            if not leads:
-                self._update.adopt(sent.notes[0][0])
+                sent: Tally = exchange.communicator.internal.poll(exchange.about("the schedule"), note).wait()
+            if sent.notes[0][0]:
+                settings[SCHEDULE] = sent.notes[0][0]
+        if not leads:
+            self._update.adopt(settings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -39,6 +39,13 @@ class Arrays(Protocol):
 
     def divide(self, array: Any, divisor: int) -> Any: ...
     def to_numpy(self, array: Any) -> np.ndarray: ...
+    def on_host(self, values: np.ndarray) -> Any: ...
+    def flat_part(self, array: Any, part: slice, like: Any) -> Any:
+        """A copy of these elements, on the device of `like`."""
+
+    def reader_of(self, array: Any) -> Callable[[], np.ndarray]:
+        """It reads what a dense array holds by then, from any thread and without waiting."""
+
     def fill(self, array: Any, values: np.ndarray) -> None: ...
     def rows_of(self, sparse: Any) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the rows that it holds, as int64, and their values."""

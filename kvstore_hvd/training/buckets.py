@@ -2,29 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Sequence
+from typing import Any
 
 import numpy as np
 
+from kvstore_hvd.control.operation import CPU
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter
 
+# Small enough to leave while backward goes on, and large enough that its engine op and round cost little.
+_HOST_BUCKET_BYTES = 2**20
+_GPU_BUCKET_BYTES = 32 * 2**20
+_RIDERS = 16  # a tensor this many times smaller, such as a bias, always fits
 
-def sum_in_buckets(exchange: Exchange, in_layer_order: Sequence[Parameter], groups: int) -> None:
-    """In place. With `groups`, neighbouring layers make that many buckets. Without, the queue fuses them."""
-    grouped, sparse = [], []
-    for parameter in in_layer_order:
-        gradients = parameter.gradients()
-        assert gradients
-        if not exchange.is_dense(gradients[0]):
-            sparse.append((parameter, gradients))
-        elif groups and len(gradients) == 1 and not exchange.codec.applies_to(gradients[0]):
-            grouped.append((parameter, gradients[0]))
+
+class Bucket:
+    """One operation: the gradients of neighbouring layers, each on its first device."""
+
+    def __init__(self, exchange: Exchange, parameters: Sequence[Parameter], key: Any) -> None:
+        self._exchange, self.parameters, self.key = exchange, parameters, key
+        first, last = parameters[0], parameters[-1]
+        self.label = first.label if first is last else f"{first.label} to '{last.name}'"
+        self.priority = first.priority
+        copies: list[Any] = [each.gradients() for each in parameters]
+        self.gradients = [each[0] for each in copies]
+        self._on_several = [each for each in copies if len(each) > 1]
+
+    def sum(self, update: Any = None) -> None:
+        """In place, over devices and ranks. `update` is for `Communicator.push`."""
+        self.add_devices()
+        self._exchange.sum_group(self.key, self.gradients, self.priority, self.label, update)
+        for first, *others in self._on_several:
+            for array in others:
+                self._exchange.arrays.copy_into(first, array)
+
+    def add_devices(self) -> None:
+        for copies in self._on_several:
+            self._exchange.arrays.copy_into(self._exchange.arrays.add(copies), copies[0])
+
+
+class Buckets:
+    """With `groups`, there are that many. Otherwise size decides, but with `singly` each has one tensor."""
+
+    def __init__(
+        self, exchange: Exchange, in_layer_order: Sequence[Parameter], groups: int, singly: bool = False
+    ) -> None:
+        self._exchange = exchange
+        together, apart, sparse = [], [], []
+        for parameter in in_layer_order:
+            gradients = parameter.gradients() or []
+            on_gpus = len(gradients) > 1 and any(exchange.arrays.describe(g)[1] != CPU for g in gradients)
+            if not exchange.is_dense(gradients[0]):
+                sparse.append(parameter)
+            elif on_gpus or exchange.codec.applies_to(gradients[0]):
+                apart.append(parameter)
+            else:
+                together.append(parameter)
+        self.apart = apart + sparse  # sparse sums block, so they go last
+        if groups and together:
+            places = np.array_split(range(len(together)), min(groups, len(together)))
+            parts = [together[each[0] : each[-1] + 1] for each in places]
         else:
-            exchange.sum(parameter.key, gradients, gradients, parameter.priority, parameter.label)
-    for part in np.array_split(range(len(grouped)), min(groups, len(grouped))) if grouped else ():
-        members, arrays = zip(*grouped[part[0] : part[-1] + 1])
-        label = f"{members[0].label} to '{members[-1].name}'"
-        exchange.sum_group(f"{members[0].key} to {members[-1].key}", list(arrays), members[0].priority, label)
-    for parameter, gradients in sparse:  # these block, so they go last
-        exchange.sum(parameter.key, gradients, gradients, parameter.priority, parameter.label)
+            settings = exchange.communicator.runtime.settings
+            # A fixed payload is the number of a step's tensors.
+            parts = self._by_size(
+                together, 0 if singly or settings.fixed_payload else settings.fusion_threshold
+            )
+        # By their numbers, buckets meet and fail even if the ranks have filled them differently.
+        self.together = [
+            Bucket(exchange, part, _name_of(part) if singly else f"bucket {number}")
+            for number, part in enumerate(parts)
+        ]
+
+    def sum(self, except_for: Container[Bucket] = ()) -> None:
+        for bucket in reversed(self.together):  # as backward makes them
+            if bucket not in except_for:
+                bucket.sum()
+        for each in self.apart:
+            gradients = each.gradients() or []
+            self._exchange.sum(each.key, gradients, gradients, each.priority, each.label)
+
+    def _by_size(self, parameters: list[Parameter], threshold: int) -> list[list[Parameter]]:
+        arrays, parts = self._exchange.arrays, []
+        filling: dict[tuple[str, int], tuple[list[Parameter], int]] = {}  # by type and device
+        for parameter in parameters:
+            gradient = (parameter.gradients() or [])[0]
+            (shape, dtype), device = arrays.layout_of(gradient), arrays.describe(gradient)[1]
+            nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+            most = min(threshold, _HOST_BUCKET_BYTES if device == CPU else _GPU_BUCKET_BYTES)
+            part, filled = filling.get((dtype, device), ([], 0))
+            rides = nbytes * _RIDERS < most and len(part) == 1
+            if not part or (filled + nbytes >= most and not rides):
+                part, filled = [], 0
+                parts.append(part)
+            part.append(parameter)
+            filling[dtype, device] = part, filled + nbytes
+        return parts
+
+
+def _name_of(part: list[Parameter]) -> Any:
+    return part[0].key if len(part) == 1 else f"{part[0].key} to {part[-1].key}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvstore_hvd.collectives import sparse
 from kvstore_hvd.collectives.communicator import Communicator, Name, Prepared, Result, encode
-from kvstore_hvd.control.operation import CPU, Kind, Operation, Reduction, Term
+from kvstore_hvd.control.operation import CPU, SUMMED, Kind, Operation, Reduction, Term
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.training.arrays import DENSE, Arrays
 from kvstore_hvd.training.compression import Codec
@@ -31,6 +31,7 @@ def send_arrays(
     copies: list[Any],
     root: int,
     detached: bool,
+    unless_equal: bool = False,
 ) -> None:
     """Give all of `copies`, on every rank, the values of the root's first.
 
@@ -40,7 +41,7 @@ def send_arrays(
     carrier = (
         arrays.duplicate(first) if arrays.describe(first)[0] != DENSE or (is_root and detached) else first
     )
-    operation = Operation(Kind.BROADCAST, root=root, label=label)
+    operation = Operation(Kind.BROADCAST, root=root, label=label, unless_equal=unless_equal)
     communicator.run(key, operation, 0, [carrier], Result.NONE if is_root else Result.IN_PLACE)
     for array in copies[is_root:]:
         arrays.copy_into(first if is_root else carrier, array)
@@ -152,9 +153,20 @@ class Exchange:
         rows = rows / (len(values) * self.communicator.size) if average else rows
         return self.arrays.from_rows(ids, rows, values[0])
 
-    def sum_group(self, key: Name, group: list[Any], priority: int, label: str) -> None:
-        operation = self._summing._replace(grouped=True, label=label)
-        self.communicator.run(key, operation, priority, group, Result.IN_PLACE)
+    def sum_group(self, key: Name, group: list[Any], priority: int, label: str, update: Any = None) -> None:
+        """In place. `update` is for `Communicator.push`."""
+        if label not in self._encoded_sums:
+            self._encoded_sums[label] = self._summing._replace(grouped=len(group) > 1, label=label).encode()
+        self.communicator.push(
+            key, self._encoded_sums[label], priority, group, group, *filter(None, [update])
+        )
+
+    def update_shards(
+        self, key: Name, group: list[Any], priority: int, label: str, update: Any, summed: bool
+    ) -> None:
+        terms = self._summing.terms + (SUMMED,) * summed
+        operation = self._summing._replace(kind=Kind.UPDATE, grouped=True, label=label, terms=terms)
+        self.communicator.push(f"the shards of {key}", encode(operation), priority, group, group, update)
 
     def prepare_sum(self, key: str, like: list[Any], priority: int, label: str) -> Prepared:
         return self.communicator.prepare(

@@ -2,10 +2,9 @@
 
     a read outside training   may be one rank's alone, so it starts no collective: the rank borrows the values
     the first training pass   broadcasts them, without waiting for the other ranks
-    the first step            compares checksums, and sends again what has changed since
+    the first step            does so again, as the script may have changed them since
 
-If all ranks are likely to have the weights already, the pass broadcasts nothing. Each rank then fetches
-the root's checksums, and borrows what differs. The root never waits in a pass, which may be its alone.
+These broadcasts compare checksums first, and send only what differs.
 """
 
 from __future__ import annotations
@@ -18,26 +17,20 @@ from kvstore_hvd import _native
 from kvstore_hvd.collectives.checksums import checksum
 from kvstore_hvd.log import logger
 from kvstore_hvd.training import lending
-from kvstore_hvd.training.drift import compare
 from kvstore_hvd.training.exchange import Exchange, send_arrays
 from kvstore_hvd.training.lending import Refusal
 from kvstore_hvd.training.parameters import Parameter, Role, Table
 
-_CHECKSUMS = "checksums"  # borrowed like a parameter
-
 
 class FirstWeights:
-    def __init__(self, exchange: Exchange, table: Table, likely_equal: bool = False) -> None:
-        """`likely_equal` must be the same on all ranks."""
-        self._exchange, self._table, self._likely_equal = exchange, table, likely_equal
+    def __init__(self, exchange: Exchange, table: Table) -> None:
+        self._exchange, self._table = exchange, table
         self._root = exchange.communicator.ranks[0]
         self._is_root = exchange.communicator.rank == self._root
-        self._by_key = {each.key: each for each in table}
-        self._unsent = dict(self._by_key) if exchange.communicator.size > 1 else {}
-        self._checksums: dict[str, int] | None = None  # the root's, of what is not broadcast
+        self._unsent = {each.key: each for each in table} if exchange.communicator.size > 1 else {}
         self._borrowed: set[str] = set()
-        self._borrowers: set[int] = set()
         self._kept: dict[str, Any] = {}  # to lend, as the root's script may go on to change what it has read
+        self._before_pass: list[tuple[Any, Any]] = []  # statistics, and copies of them
         self._training = self._stepped = self._warned = False
         self._lock = threading.Lock()  # keeps a training pass from changing what is being lent
         lending.offer(exchange.space.label, self)
@@ -54,53 +47,67 @@ class FirstWeights:
         return parameter.key not in self._unsent
 
     def before_training(self, parameters: Iterable[Parameter] = ()) -> bool:
-        """The first call takes all that have values, and later ones those given. Returns whether any went."""
+        """The first call sends all that have values, and later ones those given. Returns whether any went."""
         if not self._training and self._unsent:
-            self._begin_training()
-            parameters = self._table
+            self._training, parameters = True, self._table
         due = [each for each in parameters if each.key in self._unsent and each.values()]
         with self._lock:
             for parameter in due:
                 del self._unsent[parameter.key]
-        checksums = self._checksums or {}
-        sent = [each for each in due if each.key not in checksums]
-        self._send(sent)
-        checked = [] if self._is_root else [each for each in due if each.key in checksums]
-        differing = [each for each in checked if self._checksum(each) != checksums[each.key]]
-        for parameter in differing:
-            self._borrow(parameter)
-        return bool(sent or differing)
+                self._kept.pop(parameter.key, None)
+        if not self._unsent:
+            lending.release(self)
+        self._send(due, detached=True)
+        return bool(due)
+
+    def before_unknown_pass(self) -> None:
+        """It may be one rank's alone. If it turns out to be training, it has changed the statistics."""
+        statistics = [each for each in self._unsent.values() if each.role is Role.STATISTIC]
+        copies = [array for each in statistics for array in each.values() or ()]
+        self._before_pass = [(array, self._exchange.arrays.duplicate(array)) for array in copies]
+
+    def after_unknown_pass(self) -> bool:
+        """It was training. Returns whether it must run again, as it ran on other values than the root's."""
+        if not self._unsent:
+            return False
+        arrays, earlier, self._before_pass = self._exchange.arrays, self._before_pass, []
+        later = [(array, arrays.duplicate(array)) for array, _ in earlier]
+        for array, values in earlier:
+            arrays.copy_into(values, array)
+        own = self._checksums()
+        self.before_training()
+        changed = own != self._checksums()
+        for array, values in [] if changed else later:
+            arrays.copy_into(values, array)
+        return changed
 
     def before_step(self) -> None:
         if self._unsent:
             self.before_training(list(self._unsent.values()))
 
-    def at_first_step(self, may_wait: bool) -> None:
-        if not self._stepped and self._exchange.communicator.size > 1:
+    def at_first_step(self) -> None:
+        if not self._stepped:
             self._stepped = True
             # By now the running statistics hold each rank's own batch. They are averaged instead.
-            weights = [each for each in self._table if each.role is Role.WEIGHT]
-            self.send_changed(weights) if may_wait else self._send(weights)
-            lending.release(self)
+            self.send_changed([each for each in self._table if each.role is Role.WEIGHT])
 
     def send_changed(self, parameters: Sequence[Parameter]) -> None:
-        """It waits for all ranks."""
-        differs = compare(self._exchange, "the first weights", parameters)
-        self._send([each for each in parameters if differs.get(each.key)])
+        self._send(parameters, detached=False)
 
-    def lend(self, key: str, borrower: int, cannot_wait: bool) -> Any:
+    def lend(self, key: str, cannot_wait: bool) -> Any:
         with self._lock:
-            if key == _CHECKSUMS:
-                return self._decide() if self._training or cannot_wait else Refusal.NOT_YET
-            if key not in self._unsent and key not in (self._checksums or ()):
+            if key not in self._unsent:
                 return Refusal.BROADCAST
-            values = self._by_key[key].values()
+            values = self._unsent[key].values()
             if not (cannot_wait or (values and (self._kept or self._training))):
                 return Refusal.NOT_YET
             if not values:
                 return Refusal.NO_VALUES
-            self._borrowers.add(borrower)
             return self._kept[key] if key in self._kept else self._exchange.arrays.to_numpy(values[0])
+
+    def _checksums(self) -> list[int]:
+        firsts = [values[0] for each in self._table if not self._is_root and (values := each.values())]
+        return [checksum(self._exchange.arrays.to_numpy(array)) for array in firsts]
 
     def _keep(self, parameter: Parameter) -> None:
         if parameter.key not in self._kept and (values := parameter.values()):
@@ -108,46 +115,19 @@ class FirstWeights:
             with self._lock:
                 self._kept[parameter.key] = self._exchange.arrays.to_numpy(values[0])
 
-    def _begin_training(self) -> None:
-        if self._is_root:
-            with self._lock:
-                self._training, self._kept = True, {}
-                by_loan = self._decide()
-            for each in self._table:
-                if each.key in by_loan and each.role is Role.STATISTIC:  # the pass changes these
-                    self._keep(each)
-        else:
-            self._training = True
-            # A rank that has borrowed nothing knows that the root will broadcast.
-            self._checksums = (
-                self._ask(_CHECKSUMS, insist=True) if self._likely_equal or self._borrowed else {}
-            )
-
-    def _decide(self) -> dict[str, int]:
-        if self._checksums is None:
-            likely = self._likely_equal or len(self._borrowers) == self._exchange.communicator.size - 1
-            self._checksums = {
-                each.key: self._checksum(each) for each in self._table if likely and each.values()
-            }
-        return self._checksums
-
-    def _checksum(self, parameter: Parameter) -> int:
-        return checksum(self._exchange.arrays.to_numpy((parameter.values() or [])[0]))
-
-    def _ask(self, key: str, insist: bool = False) -> Any:
-        exchange = self._exchange
-        return lending.borrow(exchange.communicator.runtime, self._root, exchange.space.label, key, insist)
-
     def _borrow(self, parameter: Parameter) -> bool:
         """Returns False if the root is training, so that this rank must take part in its broadcast."""
-        answer = self._ask(parameter.key)
+        exchange = self._exchange
+        answer = lending.borrow(
+            exchange.communicator.runtime, self._root, exchange.space.label, parameter.key
+        )
         if answer is Refusal.BROADCAST:
             return False
         self._borrowed.add(parameter.key)
         copies = parameter.values() or []
         if answer is not Refusal.NO_VALUES and answer.shape == tuple(copies[0].shape):
             for array in copies:
-                self._exchange.arrays.fill(array, answer)
+                exchange.arrays.fill(array, answer)
         elif not self._warned:
             self._warned = True
             logger.warning(
@@ -157,10 +137,17 @@ class FirstWeights:
             )
         return True
 
-    def _send(self, parameters: Sequence[Parameter]) -> None:
-        exchange = self._exchange
-        for each in parameters:
+    def _send(self, parameters: Sequence[Parameter], detached: bool) -> None:
+        communicator, arrays = self._exchange.communicator, self._exchange.arrays
+        for each in parameters if communicator.size > 1 else ():
             if copies := each.values():
                 send_arrays(
-                    exchange.communicator, exchange.arrays, each.key, each.label, copies, self._root, True
+                    communicator,
+                    arrays,
+                    each.key,
+                    each.label,
+                    copies,
+                    self._root,
+                    detached,
+                    unless_equal=True,
                 )

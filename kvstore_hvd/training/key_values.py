@@ -106,7 +106,8 @@ class KeyValues:
     def prepare_all(self, parameters: Sequence[Parameter]) -> None:
         self.hold(parameters)
         for each in parameters:
-            self._prepare(each.slots[0], (each.gradients() or [])[0])
+            if each.slots[0] in self._sparse_keys or not self._exchange.is_dense(self.values[each.slots[0]]):
+                self._prepare(each.slots[0], (each.gradients() or [])[0])
 
     def _prepare(self, key: Key, gradient: Any) -> None:
         """Give the value the device and the storage that an update by this gradient needs."""

@@ -47,7 +47,7 @@ class LateBroadcast:
         broadcast()
         return True
 
-    def lend(self, key: str, borrower: int, cannot_wait: bool) -> Any:
+    def lend(self, key: str, cannot_wait: bool) -> Any:
         if self._broadcasts:
             return Refusal.BROADCAST
         if key not in self._kept:

@@ -36,7 +36,7 @@ class Refusal(enum.Enum):
 
 
 class Lender(Protocol):
-    def lend(self, key: str, borrower: int, cannot_wait: bool) -> Any:
+    def lend(self, key: str, cannot_wait: bool) -> Any:
         """The values or a Refusal, on the watchdog's thread."""
 
 
@@ -54,11 +54,11 @@ class _Desk:
         if runtime:
             runtime.mail.handlers[_TOPIC] = self._answer
 
-    def _answer(self, borrower: int, request: tuple[str, str]) -> Any:
+    def _answer(self, _borrower: int, request: tuple[str, str]) -> Any:
         name, key = request
         waiting = self._script_is_waiting()
         if lender := self.lenders.get(name):
-            return lender.lend(key, borrower, waiting)
+            return lender.lend(key, waiting)
         return Refusal.NO_VALUES if waiting else Refusal.NOT_YET
 
     def _script_is_waiting(self) -> bool:
@@ -80,9 +80,9 @@ class _Desk:
         if not (waits_here or self._has_warned):
             self._has_warned = True
             logger.warning(
-                f"Another rank has waited {_WAITING_ELSEWHERE_SECONDS:g} s to read this rank's first weights, "
+                f"Another rank has waited {_WAITING_ELSEWHERE_SECONDS:g} s for this rank's first weights, "
                 "and now gets them as they are. If this rank is still loading them, that rank reads old "
-                "values until training starts. To avoid that, call hvd.barrier() after the load."
+                "values until training starts. Call hvd.barrier() after the load."
             )
         return True
 

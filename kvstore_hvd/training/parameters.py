@@ -57,6 +57,9 @@ class Table:
     def __len__(self) -> int:
         return len(self._in_key_order)
 
+    def forget_layer_order(self) -> None:
+        self.in_layer_order = self._in_key_order
+
     def adopt_orders(self, orders: Sequence[Sequence[str]]) -> None:
         """Take another rank's `own_orders`."""
         places = [{key: place for place, key in enumerate(order)} for order in orders]

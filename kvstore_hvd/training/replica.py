@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from kvstore_hvd.training.agreement import Agreement
-from kvstore_hvd.training.buckets import sum_in_buckets
+from kvstore_hvd._native import Numbers
+from kvstore_hvd.training.agreement import Agreed, Agreement, Meeting
+from kvstore_hvd.training.buckets import Buckets
 from kvstore_hvd.training.drift import DriftWatch, compare
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
+from kvstore_hvd.training.fused import FusedUpdates, Fusible, give
 from kvstore_hvd.training.parameters import Parameter, Role, Table
 from kvstore_hvd.training.same_data import notice_same_data
 from kvstore_hvd.training.update import Nature, Update
 
+# A first step that does not wait cannot know rank 0's order of layers, so its buckets follow the keys.
+# All ranks change over after this step, which waits until they have taken their first.
+_STEPS_IN_KEY_ORDER = 16
+
 
 class Replica:
-    """One rank's copy of a model. A step calls `sum_gradients`, `agree`, `update` and `finish`.
+    """One rank's copy of a model. A step calls `update` and `finish`, and may call `sum_gradients` first.
 
     With `first_weights` the whole model is kept equal, its running statistics too. Without, as in Horovod,
     the script sends the first weights and only what is trained is kept equal.
@@ -29,6 +37,7 @@ class Replica:
         update: Update,
         first_weights: FirstWeights | None = None,
         groups: int = 0,
+        fusible: Fusible | None = None,
     ) -> None:
         self.exchange, self.table, self.optimizer, self.first_weights = exchange, table, update, first_weights
         self.agreement = Agreement(exchange, table, update)
@@ -37,6 +46,13 @@ class Replica:
         self._drift = DriftWatch(exchange)
         self._alone = exchange.communicator.size == 1
         self._beginnings = object()
+        self.waits_at_first = False  # so that states which one rank has loaded can reach the others
+        self._must_wait = False  # in the next update
+        self._meeting: Meeting | None = None  # until its order of layers is in use
+        self._finishes = object()
+        self._fused = FusedUpdates(exchange, fusible) if fusible else None
+        self._buckets: dict[tuple[int, ...], tuple[list[Any], Buckets]] = {}  # by the ids of what it holds
+        self._summary = exchange.communicator.runtime.summary
         self._unequal_passes: set[int] = set()  # of `step_apart`, in which the ranks keep their own settings
         self._draws_noise: bool | None = False  # None until the next update has shown it
 
@@ -53,30 +69,125 @@ class Replica:
             self.first_weights.before_step()
         # The count starts again after a join, which may bring in a rank that has taken no step.
         if not self._alone and self.exchange.communicator.next_number(self._beginnings) == 0:
-            met = self.agreement.meet()
-            if met and self.table and self.optimizer.nature is Nature.UNKNOWN:
-                self._draws_noise = None
-            if self.first_weights:
-                self.first_weights.at_first_step(may_wait=met)
+            self._meet()
 
     def sum_gradients(self) -> None:
         self.begin()
         notice_same_data(self.exchange, self.trained)
-        trained = [each for each in self.table.in_layer_order if each.gradients()]
-        sum_in_buckets(self.exchange, trained, self.groups)
+        self._buckets_of(self.trained()).sum()
 
-    def agree(self, batch_size: float = 1.0) -> float:
-        """Returns the batch size to use. It waits for the other ranks' scripts, but for no computation.
+    def update(
+        self, parameters: Sequence[Parameter], batch_size: float | None = None, summed: bool = True
+    ) -> None:
+        """Update these, which are in the order of `trained`. Unless they are `summed`, they are all of those.
 
-        It comes after the sums are handed over, as another rank may want to read them before it gets here.
+        If all updates are fused it returns at once. Otherwise it waits for the other ranks' scripts, though
+        for no computation. Either way the ranks make the same exchanges.
         """
         self.begin()
-        return batch_size if self._alone else self.agreement.agree(batch_size, self.trained())
+        if not summed:
+            notice_same_data(self.exchange, self.trained)
+        fused, buckets = self._fused, self._buckets_of(parameters)
+        if fused and parameters and not self._must_wait and self.agreement.loaded is None:
+            fused.in_doubt &= not self.agreement.catch_up()
+            is_planned = fused.is_planned(parameters, buckets)
+            # New shards must wait, as they replace some that a slower rank may still be asking for.
+            if not is_planned and not fused.may_shard:
+                self._plan(fused, parameters, buckets)
+            if (is_planned or not fused.may_shard) and not fused.rest:
+                return self._update_at_once(fused, batch_size, summed)
+        if not summed and not (fused and fused.may_shard):  # another rank may want to read them first
+            buckets.sum()
+            summed = True
+        mean, values = self.agree(1.0 if batch_size is None else batch_size)
+        if fused and parameters:
+            fused.in_doubt = False
+            if not fused.is_planned(parameters, buckets):
+                self._plan(fused, parameters, buckets)
+            if fused.buckets:
+                numbers, own = Numbers(), fused.count_update(per_batch=batch_size is not None)
+                give(numbers, values if values and len(values) == len(own) else own, mean)
+                fused.start(numbers, summed)
+            if not summed:
+                buckets.sum(except_for=fused.buckets)
+            parameters = fused.rest
+        return self._run_optimizer(parameters, None if batch_size is None else mean)
 
-    def update(self, parameters: Sequence[Parameter]) -> None:
+    def agree(self, batch_size: float = 1.0) -> Agreed:
+        self.begin()
+        self._must_wait = False
+        return (
+            Agreed(batch_size, None)
+            if self._alone
+            else self.agreement.agree(batch_size, self._trained_keys())
+        )
+
+    def _meet(self) -> None:
+        self.table.forget_layer_order()
+        fused, communicator = self._fused, self.exchange.communicator
+        self._must_wait = bool(
+            not fused
+            or self.waits_at_first
+            or self.groups
+            or fused.may_shard
+            or self.agreement.loaded is not None
+            or not fused.can_take_all(self._buckets_of(self.trained()))
+        )
+        meeting = self._meeting = self.agreement.meet(
+            self._must_wait, may_fuse=bool(fused and not fused.obstacle())
+        )
+        if self._must_wait and meeting.tally:
+            if fused and any(note["may fuse"] for note, _ in meeting.tally.notes):
+                fused.overrule()
+            if self.table and self.optimizer.nature is Nature.UNKNOWN:
+                self._draws_noise = None
+        if self._must_wait and meeting.all_waited:
+            self._end_meeting()
+        if fused:
+            fused.in_doubt = not self._must_wait and communicator.position > 0
+        if self.first_weights:
+            self.first_weights.at_first_step()
+
+    def _end_meeting(self) -> None:
+        meeting, self._meeting = self._meeting, None
+        if meeting:
+            self.agreement.await_meeting(meeting)
+            if meeting.tally:
+                self.table.adopt_orders(meeting.tally.notes[0][0]["orders"])
+
+    def _plan(self, fused: FusedUpdates, parameters: Sequence[Parameter], buckets: Buckets) -> None:
+        self._summary.updates[self.exchange.space.label] = fused.plan(parameters, buckets)
+
+    def _trained_keys(self) -> list[Any]:
+        return [each.key for each in self.table if each.gradients()]
+
+    def _update_at_once(self, fused: FusedUpdates, batch_size: float | None, summed: bool) -> None:
+        numbers, size = Numbers(), 1.0 if batch_size is None else batch_size
+        count = functools.partial(fused.count_update, per_batch=batch_size is not None)
+        if self._alone:
+            give(numbers, count(), size)
+        else:
+            then, on_error = functools.partial(give, numbers), functools.partial(numbers.give, b"")
+            self.agreement.agree_later(size, self._trained_keys(), count, then, on_error)
+        fused.start(numbers, summed)
+
+    def _buckets_of(self, parameters: Sequence[Parameter]) -> Buckets:
+        """Two plans are kept, as a step may sum all gradients and update by some."""
+        held = [self.exchange.codec, self.table.in_layer_order, *(each.gradients()[0] for each in parameters)]  # type: ignore[index]
+        ids = tuple(map(id, held))
+        if ids not in self._buckets:
+            chosen = set(parameters)
+            buckets = Buckets(
+                self.exchange, [each for each in self.table.in_layer_order if each in chosen], self.groups
+            )
+            self._buckets = dict([*self._buckets.items()][-1:])
+            self._buckets[ids] = held, buckets
+        return self._buckets[ids][1]
+
+    def _run_optimizer(self, parameters: Sequence[Parameter], batch_size: float | None) -> None:
         probing = self._draws_noise is None and bool(parameters)
         equal_before = probing and self._are_equal(parameters)
-        self.optimizer.apply(parameters)
+        self.optimizer.apply(parameters, batch_size)
         if probing:
             self._draws_noise = equal_before and not self._are_equal(parameters)
         if self._draws_noise or self.optimizer.nature is Nature.NOISY:
@@ -90,6 +201,12 @@ class Replica:
         self._drift.after_step(
             lambda: [each for each in self.table if self.first_weights or each.gradients()]
         )
+        self._summary.count_step()
+        if (
+            self._meeting
+            and self.exchange.communicator.next_number(self._finishes) + 1 == _STEPS_IN_KEY_ORDER
+        ):
+            self._end_meeting()
 
     def step_apart(
         self,
@@ -106,12 +223,17 @@ class Replica:
         communicator, passes = self.exchange.communicator, self.exchange.about("the passes")
         updates = max(communicator.next_number((passes, each.key)) for each in parameters)
         pure = self.optimizer.nature is Nature.PURE
+        if updates >= communicator.calls[passes]:
+            self._summary.updates[self.exchange.space.label] = "not fused, as the script updates key by key"
+            self._summary.count_step()
         if updates >= communicator.calls[passes] or not pure:
             communicator.calls[passes] = updates + 1
             keys = [each.key for each in parameters]
             if not self._alone and not self.agreement.agree_apart(keys):
                 self._unequal_passes.add(updates)
-        sum_gradients() if sum_gradients else sum_in_buckets(self.exchange, parameters, self.groups)
+        sum_gradients() if sum_gradients else Buckets(
+            self.exchange, parameters, self.groups, singly=True
+        ).sum()
         apply() if apply else self.optimizer.apply(parameters)
         if not pure or updates in self._unequal_passes:  # sparse sums block, so they are in one order already
             noisy = self.optimizer.nature is Nature.NOISY
@@ -123,7 +245,8 @@ class Replica:
 
     def save_states(self, path: str | os.PathLike[str], with_optimizer: bool) -> None:
         """No other rank takes part, as in `load_states`."""
-        self.exchange.check()
+        if self.first_weights or not self.table:  # Horovod's scripts may save after hvd.shutdown()
+            self.exchange.check()
         self.optimizer.save(path, with_optimizer)
 
     def load_states(self, path: str | os.PathLike[str]) -> None:

@@ -7,17 +7,16 @@ about different things, every rank sees that, and goes on without what it came f
 
 from __future__ import annotations
 
-from typing import Any
-
-from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.training.exchange import Exchange
 
+TURNS = "the training step"  # in the communicator's common name space
 
-def take_turn(exchange: Exchange, purpose: str, note: dict[str, Any], number: float = 0.0) -> Handle:
-    communicator, subject = exchange.communicator, exchange.about(purpose)
-    turn = subject, communicator.next_number(subject)
-    return communicator.common.poll("the training step", {"turn": turn, **note}, number)
+
+def next_turn(exchange: Exchange, purpose: str) -> tuple[str, int]:
+    """For the "turn" of a note."""
+    subject = exchange.about(purpose)
+    return subject, exchange.communicator.next_number(subject)
 
 
 def in_turn(tally: Tally) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from kvstore_hvd.training.parameters import Parameter
 
 Setting = tuple[str, Any]  # its name, and None or the key of the one parameter that it is for
+SCHEDULE: Setting = "lr_scheduler", None
 
 
 class Nature(enum.Enum):
@@ -31,10 +32,12 @@ class Update(Protocol):
     def settings(self) -> dict[Setting, Any]:
         """In built-in types. An object, such as a schedule, is described."""
 
-    def export(self, settings: Sequence[Setting]) -> Any:
-        """What `adopt` needs on another rank to make these settings its own, in built-in types."""
+    def export_schedule(self) -> bytes:
+        """Empty if it cannot travel."""
 
-    def adopt(self, exported: Any) -> None: ...
+    def adopt(self, settings: Mapping[Setting, Any]) -> None:
+        """As another rank's `settings` and `export_schedule` gave them."""
+
     def state(self) -> Any:
         """States, update counts and settings, by the parameters' keys and in host memory. It pickles."""
 
@@ -48,5 +51,5 @@ class Update(Protocol):
     def fingerprint(self) -> int:
         """Of the states and update counts."""
 
-    def apply(self, parameters: Sequence[Parameter]) -> None:
+    def apply(self, parameters: Sequence[Parameter], batch_size: float | None = None) -> None:
         """Update them on all their devices, in this order, by their gradients."""

@@ -12,10 +12,18 @@ test_three_ranks = Suite(EVERYTHING, 3)
 test_two_ranks_on_numpy_2 = Suite(EVERYTHING, 2, env=using(NUMPY2))
 # MXNet 1.9's own overflow check refuses mx.np arrays.
 test_two_ranks_in_numpy_mode = Suite(GLUON[:2], 2, without="overflow", env={"TEST_NUMPY_MODE": 1})
-test_two_ranks_on_mxnet_2 = Suite([*STORE, *GLUON], 2, env=using(MXNET2))
+# Its updates are not fused, so its steps wait.
+test_two_ranks_on_mxnet_2 = Suite([*STORE, *GLUON], 2, without="peer_is_late", env=using(MXNET2))
 
 STEP = ["test_step.py", "test_first_weights.py", "test_programs.py"]
 
 test_steps_on_two_ranks = Suite(STEP, 2, env=using(NUMPY2))
 test_steps_on_three_ranks = Suite(STEP, 3)
 test_first_weights_on_mxnet_2 = Suite(["test_first_weights.py"], 2, without="module", env=using(MXNET2))
+
+SHARDED = {"KVSTORE_HVD_SHARD_OPTIMIZER": 1}
+
+test_fused_on_two_ranks = Suite(["test_fused.py"], 2)
+test_fused_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 1), without="clipped")
+test_sharded_on_three_ranks = Suite(["test_fused.py"], 3, env=SHARDED)
+test_sharded_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 2), without="are_mxnets", env=SHARDED)

@@ -58,6 +58,7 @@ void call(Queue& queue, int caller, int rank, int size) {
 
 // The Python coordinator's part, with a key's number as its cache bit. A key's first use is a miss.
 void coordinate(const std::shared_ptr<Queue>& queue, Cycle& cycle, const std::shared_ptr<Route>& route) {
+  const auto plan = std::make_shared<Plan>(Plan{route, Plan::Kind::kAllreduce, {kSum}, 0, 2 * kSlotBytes});
   uint64_t missed = 0;
   for (int left = 2 * kKeys * kSteps; left > 0;) {
     auto agreed = cycle.advance({missed, 0}, 1, 1, true);
@@ -75,11 +76,11 @@ void coordinate(const std::shared_ptr<Queue>& queue, Cycle& cycle, const std::sh
     }
     missed &= ~(*agreed)[0];
     for (const auto& uses : {queue->take(bits), queue->take(names)}) {
-      if (!uses.empty()) cycle.defer(route, std::make_shared<Transfer>(queue, uses), {kSum});
+      if (!uses.empty()) cycle.defer({plan, std::make_shared<Transfer>(queue, uses)});
       left -= int(uses.size());
     }
   }
-  cycle.flush();
+  cycle.drain();
 }
 
 void run_rank(char* memory, int rank, int size) {

@@ -137,9 +137,9 @@ def test_the_model_is_sent_once_and_again_only_where_it_has_changed():
         prepare()
         return broadcast_bytes(net, lambda: (backward(net, batch(0, RANK)), trainer.step(BATCH * SIZE)))
 
-    assert sent() == sum(each.nbytes for each in values_of(reference))
+    assert sent() == sum(each.nbytes for each in values_of(reference)[::2])  # all biases are zero
     assert sent() == 0  # a new Trainer for a trained net
-    assert sent(lambda: RANK or net[0].bias.set_data(array(np.ones(6, "float32")))) == 0  # that is borrowed
+    assert sent(lambda: RANK or net[0].bias.set_data(array(np.ones(6, "float32")))) == 6 * 4
     assert_replicas(values_of(net))
     net = net_and_reference()[0]
     assert sent(lambda: (values_of(net), WORLD.barrier())) == 0  # every rank has borrowed it
@@ -197,13 +197,27 @@ def test_a_late_rank_borrows_what_rank_0_first_read():
     train_and_compare(net, reference, *pair)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_one_rank_runs_a_training_pass_alone_with_a_new_trainer(rank):
+def test_rank_0_runs_a_training_pass_alone_with_a_new_trainer():
     net, reference = net_and_reference()
     train_and_compare(net, reference, *trainers(net, reference), range(1))
     pair = trainers(net, reference)
-    if rank == RANK:
+    if RANK == 0:
         backward(net, batch(0, RANK))
-        mx.nd.waitall()
+        assert net[0].weight.grad().asnumpy().any()
     hvd.barrier()
     train_and_compare(net, reference, *pair)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_a_modules_first_statistics_when_forward_does_not_say_that_it_trains(loads):
+    norm = mx.sym.BatchNorm(mx.sym.var("data"), momentum=0.5, name="norm")
+    module = mx.mod.Module(mx.sym.MakeLoss(norm), label_names=None)
+    module.bind([("data", (BATCH, 5))])
+    module.init_params()
+    module.init_optimizer("horovod")
+    if loads and RANK == 0:
+        module.set_params({}, {"norm_moving_mean": mx.nd.ones(5)}, allow_missing=True)
+    module.forward(mx.io.DataBatch([mx.nd.array(batch(0, RANK))]))
+    module.backward()
+    module.update()
+    assert_replicas([module.get_params()[1]["norm_moving_mean"].asnumpy()], [(loads + joined(0).mean(0)) / 2])

@@ -209,16 +209,16 @@ def test_rank_0_alone_evaluates_and_loads_after_the_trainer_is_made(deferred, tm
     train_and_compare(net, reference, *pair)
 
 
-def test_the_first_pass_returns_while_a_peer_is_late():
+def test_steps_return_while_a_peer_is_late():
     net, reference = net_and_reference()
     trainer, alone = trainers(net, reference)
     if RANK == 0:
         WORLD.barrier()
     for step in range(2):
         backward(net, batch(step, RANK))
-        if RANK != 0 and step == 0:
-            WORLD.barrier()
         trainer.step(BATCH * SIZE)
+    if RANK != 0:
+        WORLD.barrier()
     for step in range(2):
         backward(reference, joined(step))
         alone.step(BATCH * SIZE)

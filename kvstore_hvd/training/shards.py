@@ -1,0 +1,120 @@
+"""This rank's shards of an optimizer's states, and the way back to the whole ones.
+
+One rank may ask for those alone. The others' watchdog threads answer, and read the memory past the engine:
+once the asker's own updates are done, so are theirs, and no later one can begin without the asker.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kvstore_hvd.control.formulas import shard_of
+from kvstore_hvd.runtime import session
+from kvstore_hvd.training.exchange import Exchange
+
+if TYPE_CHECKING:
+    from kvstore_hvd.runtime.runtime import Runtime
+
+_TOPIC = "shards"
+_ELEMENTS_IN_A_QUESTION = 2**24
+
+# By replica, then by key: a state with a reader in place of each array. A script may drop its trainer while
+# another rank is still saving, so these stay until all ranks have dropped theirs.
+_readers: dict[str, dict[Any, Any]] = {}
+_dropped: set[str] = set()
+
+
+def map_states(function: Callable[..., Any], *states: Any) -> Any:
+    """Over the arrays of states that nest alike."""
+    if isinstance(states[0], (tuple, list)):
+        return type(states[0])(map_states(function, *parts) for parts in zip(*states))
+    return None if states[0] is None else function(*states)
+
+
+class _Shard(NamedTuple):
+    state: Any
+    shape: tuple[int, ...]  # of the whole
+
+
+class Shards:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange, self._name = exchange, exchange.about("the shards")
+        self._name += f" {exchange.communicator.runtime.next_number(self._name)}"
+        self.own: dict[Any, _Shard] = {}  # by key
+        _readers[self._name] = {}
+        weakref.finalize(self, _dropped.add, self._name)
+
+    def cut(self, whole: Any, weight: Any) -> Any:
+        """This rank's part of an array that is shaped like `weight`, on that one's device."""
+        communicator = self._exchange.communicator
+        part = shard_of(math.prod(weight.shape), communicator.position, communicator.size)
+        return self._exchange.arrays.flat_part(
+            whole, slice(part.start, max(part.stop, part.start + 1)), weight
+        )
+
+    def keep(self, key: Any, state: Any, shape: tuple[int, ...]) -> None:
+        """All ranks have just agreed on a step, so none is asking for what this replaces."""
+        self.own[key] = _Shard(state, shape)
+        _readers[self._name][key] = map_states(self._exchange.arrays.reader_of, state)
+
+    def wholes(self, keys: Iterable[Any]) -> dict[Any, Any]:
+        """In host memory. No other rank's script takes part."""
+        result: dict[Any, Any] = {}
+        group, elements = [], 0
+        for key in keys:
+            group.append(key)
+            if (elements := elements + math.prod(self.own[key].shape)) > _ELEMENTS_IN_A_QUESTION:
+                result.update(self._gather(group))
+                group, elements = [], 0
+        return {**result, **self._gather(group)} if group else result
+
+    def _gather(self, keys: list[Any]) -> dict[Any, Any]:
+        arrays, communicator = self._exchange.arrays, self._exchange.communicator
+        self._exchange.check()
+        for key in keys:
+            map_states(arrays.to_numpy, self.own[key].state)  # waits for this rank's updates
+        answers = communicator.runtime.mail.ask(communicator.ranks, _TOPIC, (self._name, keys), math.inf)
+
+        def join(shape: tuple[int, ...], *parts: np.ndarray) -> Any:
+            spans = [shard_of(math.prod(shape), member, len(parts)) for member in range(len(parts))]
+            return arrays.on_host(
+                np.concatenate([p[: s.stop - s.start] for p, s in zip(parts, spans)]).reshape(shape)
+            )
+
+        return {
+            key: map_states(
+                lambda *parts, key=key: join(self.own[key].shape, *parts),
+                *(answers[rank][place] for rank in communicator.ranks),
+            )
+            for place, key in enumerate(keys)
+        }
+
+
+def dropped() -> list[str]:
+    return sorted(_dropped)
+
+
+def free(dropped_by_rank: Iterable[list[str]]) -> None:
+    for name in set.intersection(*map(set, dropped_by_rank)):
+        _readers.pop(name, None)
+        _dropped.discard(name)
+
+
+def _answer(_asker: int, question: tuple[str, list[Any]]) -> list[Any]:
+    name, keys = question
+    return [map_states(lambda read: read(), _readers[name][key]) for key in keys]
+
+
+def _open(runtime: Runtime | None) -> None:
+    _readers.clear()
+    _dropped.clear()
+    if runtime:
+        runtime.mail.handlers[_TOPIC] = _answer
+
+
+session.observe(_open)
