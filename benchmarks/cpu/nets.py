@@ -23,7 +23,11 @@ def _conv() -> Any:
     blocks = []
     for channels in (32, 64, 128, 256):
         for strides in (1, 2):
-            blocks += [nn.Conv2D(channels, 3, strides, 1, use_bias=False), nn.BatchNorm(), nn.Activation("relu")]
+            blocks += [
+                nn.Conv2D(channels, 3, strides, 1, use_bias=False),
+                nn.BatchNorm(),
+                nn.Activation("relu"),
+            ]
     return _chain(*blocks, nn.GlobalAvgPool2D(), nn.Dense(10))
 
 
@@ -33,7 +37,9 @@ class _Transformer(HybridBlock):
         self._heads, self._scale = heads, (width // heads) ** -0.5
         self.norm, self.project = nn.LayerNorm(), nn.Dense(3 * width, flatten=False)
         self.merge = nn.Dense(width, flatten=False)
-        self.feed = _chain(nn.LayerNorm(), nn.Dense(4 * width, "relu", flatten=False), nn.Dense(width, flatten=False))
+        self.feed = _chain(
+            nn.LayerNorm(), nn.Dense(4 * width, "relu", flatten=False), nn.Dense(width, flatten=False)
+        )
         self.classify = nn.Dense(10)
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
@@ -42,7 +48,9 @@ class _Transformer(HybridBlock):
             for part in F.split(self.project(self.norm(x)), 3, axis=2)
         )
         mixed = F.batch_dot(F.softmax(F.batch_dot(query, key, transpose_b=True) * self._scale), value)
-        x = x + self.merge(mixed.reshape((-4, -1, self._heads, 0, 0)).transpose((0, 2, 1, 3)).reshape((0, 0, -3)))
+        x = x + self.merge(
+            mixed.reshape((-4, -1, self._heads, 0, 0)).transpose((0, 2, 1, 3)).reshape((0, 0, -3))
+        )
         return self.classify((x + self.feed(x)).mean(axis=1))
 
 

@@ -77,4 +77,8 @@ def time_training(side: Side, name: str, work: Training) -> tuple[dict[str, floa
     exchange = run.seconds(lambda: (run.trainer.allreduce_grads(), mx.nd.waitall()), 2)
     # The first step has nothing to overlap with, and the last nothing to hide behind.
     few, many = (run.seconds(run.step, steps) * steps for steps in (2, 2 + work.steps))
-    return {name: (many - few) / work.steps, f"{name}, compute": compute, f"{name}, exchange": exchange}, run.digest()
+    return {
+        name: (many - few) / work.steps,
+        f"{name}, compute": compute,
+        f"{name}, exchange": exchange,
+    }, run.digest()

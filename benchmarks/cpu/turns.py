@@ -55,7 +55,9 @@ def take_turn(contender: Contender, works: Sequence[str]) -> dict[str, float]:
             results = run_script(contender, "worker.py", contender.side, *some, hosts=hosts)
             if len({result["weights"] for result in results}) > 1:
                 raise SystemExit(f"{contender} trained replicas that differ")
-            seconds.update({work: max(each["seconds"][work] for each in results) for work in results[0]["seconds"]})
+            seconds.update(
+                {work: max(each["seconds"][work] for each in results) for work in results[0]["seconds"]}
+            )
     return seconds
 
 

@@ -33,7 +33,9 @@ def time_exchange(side: Side, name: str, work: Exchange) -> float:
     side.adopt(name, arrays)
     submit: Callable[[], None] = side.submit_group if work.grouped else side.submit
     pattern = (
-        np.random.RandomState(0).randint(1, 8, max(array.size for array in arrays) + side.size).astype(work.dtype)
+        np.random.RandomState(0)
+        .randint(1, 8, max(array.size for array in arrays) + side.size)
+        .astype(work.dtype)
     )
     seconds, steps = [], min(work.steps, int(100 / np.log2(max(side.size, 2))))  # within float32
     length = len(pattern) - side.size

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Union
 import cloudpickle
 import numpy as np
 
-from kvstore_hvd.collectives import engine, paddle_tensors, sparse
 from kvstore_hvd._native import Ticket, Transfer, push_update
+from kvstore_hvd.collectives import engine, paddle_tensors, sparse
 from kvstore_hvd.collectives.checksums import checksum, checksums_of_inputs
 from kvstore_hvd.collectives.engine import error_type_for, on_engine
 from kvstore_hvd.collectives.foreign import Output, Source, shape_of

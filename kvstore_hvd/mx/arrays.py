@@ -7,9 +7,9 @@ waits for an exchange holds up every later one, and the other ranks may need a l
 from __future__ import annotations
 
 import contextlib
-from functools import reduce
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import mxnet as mx

@@ -96,7 +96,9 @@ class ModuleAdapter:
     def before_training(self, after_a_pass: bool = False) -> bool:
         """After a pass, it returns whether that must be run again."""
         first = self.replica.first_weights
-        if changed := bool(first and (first.after_unknown_pass() if after_a_pass else first.before_training())):
+        if changed := bool(
+            first and (first.after_unknown_pass() if after_a_pass else first.before_training())
+        ):
             self._refresh_copies()
         return changed
 
