@@ -25,7 +25,7 @@ class Bucket:
         self._exchange, self.parameters, self.key = exchange, parameters, key
         first, last = parameters[0], parameters[-1]
         self.label = first.label if first is last else f"{first.label} to '{last.name}'"
-        self.priority = first.priority
+        self.priority = max(each.priority for each in parameters)
         copies: list[Any] = [each.gradients() for each in parameters]
         self.gradients = [each[0] for each in copies]
         self._on_several = [each for each in copies if len(each) > 1]

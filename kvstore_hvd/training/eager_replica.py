@@ -73,6 +73,9 @@ class EagerReplica:
                 exchange.average("the running statistics", moving)
         if self._number > 1:  # the script updates after a pass, so only the next one shows the result
             self._drift.after_step(lambda: list(self._table))
+        summary = exchange.communicator.runtime.summary
+        summary.updates[exchange.space.label] = "not fused, as the script runs the optimizer"
+        summary.count_step()
 
     def _note_changes(self, tally: Tally) -> None:
         for each in list(self._equal):

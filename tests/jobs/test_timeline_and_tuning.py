@@ -1,10 +1,12 @@
 """The timeline, hvd.stats() and the autotuner in whole jobs."""
 
+import json
 import os
 import re
 import signal
+import sys
 
-from support.jobs import start_job
+from support.jobs import run_hvdrun, start_job
 from support.suites import Suite
 from support.timelines import read_timeline
 
@@ -29,3 +31,38 @@ def test_the_timeline_is_readable_after_its_writer_is_killed(tmp_path):
         assert job.finish().status != 0
     rows, _ = read_timeline(path)
     assert set(rows) == {("tensor 'w'", 0), ("tensor 'w'", 1)}
+
+
+SLOW_ON_RANK_1 = """
+import json, time, mxnet as mx, kvstore_hvd as hvd
+net = mx.gluon.nn.Dense(2, in_units=2)
+net.initialize()
+pairs = (net.weight, "adam"), (net.bias, "ftrl")
+trainers = [mx.gluon.Trainer([param], name, kvstore="horovod") for param, name in pairs]
+for step in range(5):
+    time.sleep(0.1 * hvd.rank())
+    with mx.autograd.record():
+        loss = net(mx.nd.ones((1, 2)))
+    loss.backward()
+    for trainer in trainers:
+        trainer.step(1)
+    mx.nd.waitall()
+print("stats", json.dumps(hvd.stats()))
+"""
+
+
+def test_the_summary_names_the_route_the_slowest_rank_and_why_an_update_is_not_fused():
+    job = run_hvdrun(["-np", 2, "--summary", "--log-level", "info", sys.executable, "-c", SLOW_ON_RANK_1])
+    assert job.status == 0, job.output
+    for line in (
+        "The job has 2 ranks. Route of CPU arrays: shared memory on one host",
+        "Summary: 2 ranks, route: shared memory on one host",
+        r"10 steps, \S+ a second",
+        r"waiting for exchanges: \d+% of the time",
+        "slowest: rank 1, which kept the others waiting for",
+        "updates of trainer 0: fused$",
+        "updates of trainer 1: not fused, as .* not Ftrl",
+    ):
+        assert len(re.findall(line, job.output, re.MULTILINE)) == 1, job.output
+    shares = [json.loads(text)["waiting_share"] for text in re.findall(r"stats (.*)", job.output)]
+    assert len(shares) == 2 and 0 <= min(shares) < max(shares) <= 1

@@ -175,7 +175,7 @@ def test_the_profiler_shows_exchanges(kv, tmp_path):
 
 
 def test_priority_follows_the_layers_and_not_their_names():
-    layers = {name: mx.gluon.nn.Dense(5, use_bias=False, in_units=5) for name in ("stem", "body", "head")}
+    layers = {name: mx.gluon.nn.Dense(600, use_bias=False, in_units=600) for name in ("stem", "body", "head")}
     net = mx.gluon.nn.Sequential()
     net.add(*layers.values())
     net.initialize()
@@ -183,12 +183,12 @@ def test_priority_follows_the_layers_and_not_their_names():
     communicator, priorities = trainer._hvd.replica.exchange.communicator, {}
     push = communicator.push
 
-    def recording_push(key, operation, priority, value, out):
-        priorities[id(value)] = priority
-        push(key, operation, priority, value, out)
+    def recording_push(key, operation, priority, bucket, *rest):
+        priorities[id(bucket[0])] = priority
+        push(key, operation, priority, bucket, *rest)
 
     communicator.push = recording_push
-    backward(net, batch(0, RANK))
+    backward(net, batch(0, RANK, (600,)))
     trainer.step(BATCH * SIZE)
     stem, body, head = (priorities[id(layer.weight.grad())] for layer in layers.values())
     assert stem > body > head
