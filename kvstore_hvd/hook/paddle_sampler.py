@@ -74,4 +74,6 @@ def _trains_with_us() -> bool:
 
 
 def _is_one_of_several() -> bool:
-    return any(os.environ.get(name, "1") != "1" for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    from kvstore_hvd.runtime.launchers import launched
+
+    return launched(os.environ).size > 1

@@ -35,7 +35,7 @@ class DataParallel(paddle.DataParallel):
         self,
         layers: Any,
         strategy: Any = None,
-        comm_buffer_size: float = 4,
+        comm_buffer_size: float | None = None,
         last_comm_buffer_size: float = 1,
         find_unused_parameters: bool = False,
         group: ProcessSet | None = None,
@@ -46,7 +46,7 @@ class DataParallel(paddle.DataParallel):
             raise RuntimeError("DataParallel needs dynamic mode. Call paddle.disable_static() first.")
         if not isinstance(group, (ProcessSet, type(None))):
             raise TypeError(f"group must be a kvstore_hvd.ProcessSet, not a {type(group).__name__}.")
-        if not 0 <= comm_buffer_size < math.inf:
+        if not 0 <= (comm_buffer_size or 0) < math.inf:
             raise ValueError(f"comm_buffer_size must be 0 or more MiB, not {comm_buffer_size}.")
         # The base class gives no_sync() and the state_dict. Its constructor would use Paddle's own exchange.
         paddle.nn.Layer.__init__(self, f"{layers.full_name()}_data_parallel")
@@ -55,7 +55,8 @@ class DataParallel(paddle.DataParallel):
         session.start()
         ranks = (group or global_process_set).communicator
         exchange = Exchange("DataParallel", ranks, ARRAYS, prescale=1 / ranks.size)
-        self._hooks = _Hooks(layers, exchange, int(comm_buffer_size * 2**20)) if ranks.size > 1 else None
+        bucket_bytes = None if comm_buffer_size is None else int(comm_buffer_size * 2**20)
+        self._hooks: _Hooks | None = _Hooks(layers, exchange, bucket_bytes)
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if not paddle.in_dynamic_mode():
@@ -115,7 +116,7 @@ def _on_gradient(reference: Callable[[], _Hooks | None], key: str) -> None:
 class _Hooks:
     """A backward pass exchanges if it is the first after a forward pass, or comes through one's outputs."""
 
-    def __init__(self, layer: Any, exchange: Exchange, bucket_bytes: int) -> None:
+    def __init__(self, layer: Any, exchange: Exchange, bucket_bytes: int | None) -> None:
         self._layer, contents = layer, Contents(layer)
         self._weights, self._by_key = contents.weights, {each.key: each for each in contents.weights}
         self._unhooked = {each.key: weight for each, weight in contents.weights.items()}

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from kvstore_hvd.paddle import arrays, compat
+import paddle
+
+from kvstore_hvd.paddle import compat
 from kvstore_hvd.training.parameters import Parameter, Role, Table
 
 
@@ -28,11 +31,16 @@ class Contents:
                 saved.append(entry)
                 if name in parameters:
                     self.weights[entry] = tensor
+                    entry.gradients = functools.partial(_gradients_of, tensor)
                 # Paddle's own layers keep theirs in frozen parameters, such as BatchNorm's `_mean`.
                 is_state = name not in parameters or (tensor.stop_gradient and name.startswith("_"))
-                if is_state and entry.values() and arrays.is_float(tensor):
+                if is_state and entry.values() and paddle.is_floating_point(tensor):
                     entry.role = Role.STATISTIC
         self.table = Table(saved)
+
+
+def _gradients_of(weight: Any) -> list[Any] | None:
+    return None if weight.grad is None else [weight.grad]
 
 
 def _reader(owner: Any, name: str, first: Any) -> Any:

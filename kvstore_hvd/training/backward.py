@@ -10,7 +10,6 @@ pass has none. Sums go to new arrays: backward may still read a gradient's memor
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -18,11 +17,13 @@ from kvstore_hvd.collectives.communicator import Prepared
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.control.names import describe_ranks
-from kvstore_hvd.control.operation import CPU, DType
+from kvstore_hvd.training.buckets import by_size, label_of
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Table
 
 SPARSE = "sparse"
+# More than with an engine, as here the script's own thread hands each bucket over.
+_HOST_BUCKET_BYTES = 4 * 2**20
 _UNUSED, _FROZEN = "unused", "frozen"
 
 
@@ -46,7 +47,7 @@ class _Bucket:
 
     def __init__(self, number: int, members: list[Parameter]) -> None:
         self.name, self.members = f"bucket {number}", members
-        self.label = members[0].label + (f" to '{members[-1].name}'" if members[1:] else "")
+        self.label = label_of(members)
         self.reset()
 
     def reset(self) -> None:
@@ -58,7 +59,9 @@ class _Bucket:
 class BackwardSums:
     """A pass calls `written` for each gradient, and then `close` and `wait`."""
 
-    def __init__(self, exchange: Exchange, table: Table, gradients: Gradients, bucket_bytes: int) -> None:
+    def __init__(
+        self, exchange: Exchange, table: Table, gradients: Gradients, bucket_bytes: int | None
+    ) -> None:
         self._exchange, self._table, self._gradients = exchange, table, gradients
         self._bucket_bytes = bucket_bytes
         self._written: set[Parameter] = set()  # since the last exchange, so also in passes without one
@@ -67,20 +70,11 @@ class BackwardSums:
 
     def plan(self, forms: dict[Parameter, str]) -> None:
         """Make buckets for these dense gradients, which must be the same on all ranks."""
-        arrays = self._exchange.arrays
-        self._forms, self._buckets = forms, []
-        filling: dict[object, tuple[list[Parameter], int]] = {}
-        groups = []
-        for each in reversed(self._table.in_layer_order):
-            if each in forms and (values := each.values()):
-                kind = forms[each], arrays.describe(values[0])[1] == CPU
-                members, size = filling.get(kind, ([], self._bucket_bytes))
-                if size >= self._bucket_bytes:
-                    members, size = [], 0
-                    groups.append(members)
-                members.insert(0, each)
-                filling[kind] = members, size + math.prod(values[0].shape) * DType[forms[each]].itemsize
-        self._buckets = [_Bucket(*each) for each in enumerate(groups)]
+        in_reverse = [each for each in reversed(self._table.in_layer_order) if each in forms]
+        like = {each: values[0] for each in in_reverse if (values := each.values())}
+        parts = by_size(self._exchange, like, self._bucket_bytes, _HOST_BUCKET_BYTES, forms)
+        self._forms = forms
+        self._buckets = [_Bucket(number, part[::-1]) for number, part in enumerate(parts)]
         self._bucket_of = {each: bucket for bucket in self._buckets for each in bucket.members}
 
     def written(self, parameter: Parameter, send: bool) -> None:

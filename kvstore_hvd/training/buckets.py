@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from kvstore_hvd.control.operation import CPU
+from kvstore_hvd.control.operation import CPU, DType
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter
 
@@ -23,8 +23,7 @@ class Bucket:
 
     def __init__(self, exchange: Exchange, parameters: Sequence[Parameter], key: Any) -> None:
         self._exchange, self.parameters, self.key = exchange, parameters, key
-        first, last = parameters[0], parameters[-1]
-        self.label = first.label if first is last else f"{first.label} to '{last.name}'"
+        self.label = label_of(parameters)
         self.priority = max(each.priority for each in parameters)
         copies: list[Any] = [each.gradients() for each in parameters]
         self.gradients = [each[0] for each in copies]
@@ -65,11 +64,8 @@ class Buckets:
             places = np.array_split(range(len(together)), min(groups, len(together)))
             parts = [together[each[0] : each[-1] + 1] for each in places]
         else:
-            settings = exchange.communicator.runtime.settings
-            # A fixed payload is the number of a step's tensors.
-            parts = self._by_size(
-                together, 0 if singly or settings.fixed_payload else settings.fusion_threshold
-            )
+            firsts = {each: (each.gradients() or [])[0] for each in together}
+            parts = by_size(exchange, firsts, 0 if singly else None)
         # By their numbers, buckets meet and fail even if the ranks have filled them differently.
         self.together = [
             Bucket(exchange, part, _name_of(part) if singly else f"bucket {number}")
@@ -84,22 +80,40 @@ class Buckets:
             gradients = each.gradients() or []
             self._exchange.sum(each.key, gradients, gradients, each.priority, each.label)
 
-    def _by_size(self, parameters: list[Parameter], threshold: int) -> list[list[Parameter]]:
-        arrays, parts = self._exchange.arrays, []
-        filling: dict[tuple[str, int], tuple[list[Parameter], int]] = {}  # by type and device
-        for parameter in parameters:
-            gradient = (parameter.gradients() or [])[0]
-            (shape, dtype), device = arrays.layout_of(gradient), arrays.describe(gradient)[1]
-            nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-            most = min(threshold, _HOST_BUCKET_BYTES if device == CPU else _GPU_BUCKET_BYTES)
-            part, filled = filling.get((dtype, device), ([], 0))
-            rides = nbytes * _RIDERS < most and len(part) == 1
-            if not part or (filled + nbytes >= most and not rides):
-                part, filled = [], 0
-                parts.append(part)
-            part.append(parameter)
-            filling[dtype, device] = part, filled + nbytes
-        return parts
+
+def by_size(
+    exchange: Exchange,
+    like: Mapping[Parameter, Any],
+    most: int | None = None,
+    host_bytes: int = _HOST_BUCKET_BYTES,
+    types: Mapping[Parameter, str] | None = None,
+) -> list[list[Parameter]]:
+    """Neighbours of one type and device, in parts of `most` bytes, or by default of what suits the device.
+
+    Each gradient is like the array given for it, unless `types` names another type.
+    """
+    arrays, settings, parts = exchange.arrays, exchange.communicator.runtime.settings, []
+    # A fixed payload is the number of a step's tensors.
+    threshold = 0 if settings.fixed_payload else settings.fusion_threshold
+    filling: dict[tuple[str, int], tuple[list[Parameter], int]] = {}  # by type and device
+    for parameter, array in like.items():
+        (shape, dtype), device = arrays.layout_of(array), arrays.describe(array)[1]
+        dtype = types[parameter] if types else dtype
+        nbytes = math.prod(shape) * DType[dtype].itemsize
+        suitable = host_bytes if device == CPU else _GPU_BUCKET_BYTES
+        limit = min(threshold, suitable if most is None else most)
+        part, filled = filling.get((dtype, device), ([], 0))
+        rides = nbytes * _RIDERS < limit and len(part) == 1
+        if not part or (filled + nbytes >= limit and not rides):
+            part, filled = [], 0
+            parts.append(part)
+        part.append(parameter)
+        filling[dtype, device] = part, filled + nbytes
+    return parts
+
+
+def label_of(part: Sequence[Parameter]) -> str:
+    return part[0].label if len(part) == 1 else f"{part[0].label} to '{part[-1].name}'"
 
 
 def _name_of(part: list[Parameter]) -> Any:

@@ -6,15 +6,19 @@ import math
 from collections.abc import Sequence
 
 from kvstore_hvd.collectives.checksums import checksum
+from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.training.backward import BackwardSums, Gradients
 from kvstore_hvd.training.broadcasts import send_model
 from kvstore_hvd.training.drift import DriftWatch
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Role, Table
+from kvstore_hvd.training.same_data import notice_same_data
+from kvstore_hvd.training.step_end import end_step
 
 # A statistic with more elements is likely a constant, such as a mask, and is looked at only now and then.
 _SMALL_STATISTIC = 16384
+_NOT_FUSED = "not fused, as the script runs the optimizer"
 
 
 class EagerReplica:
@@ -25,7 +29,7 @@ class EagerReplica:
         exchange: Exchange,
         table: Table,
         gradients: Gradients,
-        bucket_bytes: int,
+        bucket_bytes: int | None,
         sent_once: Sequence[Parameter] = (),
     ) -> None:
         self.exchange, self._table = exchange, table
@@ -34,6 +38,8 @@ class EagerReplica:
         self._drift = DriftWatch(exchange)
         self._statistics = [each for each in table if each.role is Role.STATISTIC]
         self._passes = object()
+        self._vote: Handle | None = None
+        exchange.communicator.runtime.summary.updates[exchange.space.label] = _NOT_FUSED
         self._begin()
 
     def _begin(self) -> None:
@@ -49,8 +55,11 @@ class EagerReplica:
 
     def close(self) -> None:
         """It does not wait, so that all the models of one backward pass can go first."""
-        self.exchange.check()
         self._number = number = self.exchange.communicator.next_number(self._passes)
+        if self.exchange.communicator.size == 1:
+            return
+        self.exchange.check()
+        notice_same_data(self.exchange, lambda: list(self._table))
         rarely = number & (number - 1) == 0
         changed = {
             each.key: now
@@ -64,18 +73,15 @@ class EagerReplica:
     def finish(self, may_be_unused: bool) -> None:
         exchange = self.exchange
         with exchange.waiting():
-            tally: Tally = self._vote.wait()
-        self.sums.wait(tally, may_be_unused)
-        if any(note["changed"] for note, _ in tally.notes):
-            self._note_changes(tally)
-        if moving := [v for each in self._statistics if each not in self._equal and (v := each.values())]:
-            with exchange.waiting():
-                exchange.average("the running statistics", moving)
-        if self._number > 1:  # the script updates after a pass, so only the next one shows the result
-            self._drift.after_step(lambda: list(self._table))
-        summary = exchange.communicator.runtime.summary
-        summary.updates[exchange.space.label] = "not fused, as the script runs the optimizer"
-        summary.count_step()
+            if self._vote:
+                tally: Tally = self._vote.wait()
+                self.sums.wait(tally, may_be_unused)
+                self._note_changes(tally)
+            differing = [each for each in self._statistics if each not in self._equal]
+            # The script updates after a pass, so only the next one shows the result.
+            end_step(
+                exchange, differing, self._drift if self._number > 1 else None, lambda: list(self._table)
+            )
 
     def _note_changes(self, tally: Tally) -> None:
         for each in list(self._equal):

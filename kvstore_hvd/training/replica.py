@@ -16,6 +16,7 @@ from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.fused import FusedUpdates, Fusible, give
 from kvstore_hvd.training.parameters import Parameter, Role, Table
 from kvstore_hvd.training.same_data import notice_same_data
+from kvstore_hvd.training.step_end import end_step
 from kvstore_hvd.training.update import Nature, Update
 
 # A first step that does not wait cannot know rank 0's order of layers, so its buckets follow the keys.
@@ -194,14 +195,12 @@ class Replica:
             self._follow_leader(parameters)
 
     def finish(self) -> None:
-        if statistics := [
-            v for each in self._statistics if (v := each.values()) and self.exchange.arrays.is_float(v[0])
-        ]:
-            self.exchange.average("the running statistics", statistics)
-        self._drift.after_step(
-            lambda: [each for each in self.table if self.first_weights or each.gradients()]
+        end_step(
+            self.exchange,
+            self._statistics,
+            self._drift,
+            lambda: [each for each in self.table if self.first_weights or each.gradients()],
         )
-        self._summary.count_step()
         if (
             self._meeting
             and self.exchange.communicator.next_number(self._finishes) + 1 == _STEPS_IN_KEY_ORDER

@@ -13,10 +13,12 @@ from support.paddle_training import (
     RANK,
     SIZE,
     SMALL_BUCKETS,
+    assert_close,
     assert_identical,
     features,
     mlp,
     plain_backward,
+    seeded,
     train,
 )
 from support.reinit import initialized, meet
@@ -105,6 +107,29 @@ def test_the_replica_check_can_be_an_error():
         train(DataParallel(mlp()))
         with pytest.raises(hvd.CollectiveError, match="After step 2: The replicas differ"):
             train_at_unequal_rates(3)
+
+
+def test_ranks_that_read_the_same_data_are_noticed(monkeypatch):
+    monkeypatch.setattr("kvstore_hvd.training.same_data._warned", False)
+    with initialized({}) as warnings:
+        train(DataParallel(mlp()), ranks=[0])
+    assert ["seem to read the same data" in warning for warning in warnings] == [True] * (RANK == 0)
+
+
+def test_the_summary_counts_the_passes_that_average():
+    with initialized({}):
+        model = train(DataParallel(mlp()))
+        with model.no_sync():
+            plain_backward(model, RANK, 0, 1)
+        stats = hvd.stats()
+    assert stats["steps"] == 4 and stats["steps_per_second"] > 0 and 0 < stats["waiting_share"] <= 1
+    assert list(stats["updates"].values()) == ["not fused, as the script runs the optimizer"]
+
+
+def test_a_job_of_one_trains_as_the_plain_layer(world):
+    with initialized({}, world.Split(RANK)):
+        assert_close(train(DataParallel(seeded(mlp, RANK))), train(seeded(mlp, RANK)), 0)
+        assert hvd.stats()["steps"] == 4
 
 
 def test_a_parameter_that_came_too_late_is_named():
