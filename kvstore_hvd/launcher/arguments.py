@@ -47,7 +47,9 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if options.hosts and command and re.fullmatch(r"[\w.@-]+:\d+(,.*)?", command[0]):
         hosts = f"{options.hosts.rstrip(',')},{command[0]}"
         raise LaunchError(f"-H takes its hosts with a comma and no space between them; write -H {hosts}")
-    options.command, options.layout = command, mpirun.layout_of(options.mpi_args)
+    options.command = command
+    options.mpi_words = [*(options.binding_args or ()), *options.mpi_args]
+    options.layout = mpirun.layout_of(options.mpi_words)
     given = {setting.variable: getattr(options, setting.variable) for setting in SETTINGS}
     options.variables = {name: value for name, value in given.items() if value is not None}
     return options

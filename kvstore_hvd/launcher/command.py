@@ -42,9 +42,7 @@ def build_launch(
 ) -> Launch:
     """With an empty placement, mpiexec uses this host or the scheduler's allocation."""
     env = {**environ, **_network_variables(options)}
-    given = mpirun.translate(
-        [*(options.binding_args or ()), *options.mpi_args], is_open_mpi, bool(placement), env
-    )
+    given = mpirun.translate(options.mpi_words, is_open_mpi, bool(placement), env)
     env.update(given.variables)
     ssh = _ssh_options(options, env) + given.ssh
     hosts = ",".join(f"{name}:{count}" for name, count in placement.items())

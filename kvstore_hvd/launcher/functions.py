@@ -202,6 +202,7 @@ def _serve_as_a_rank() -> None:
     def report(pickled: bytes, failure: str = "") -> None:
         done.set()
         link.send((rank, size, pickled, failure))
+        link.poll(None)  # the caller hangs up when it has all
 
     threading.Thread(target=end_with_the_caller, name="kvstore_hvd caller", daemon=True).start()
     try:

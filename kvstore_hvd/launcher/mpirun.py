@@ -30,7 +30,9 @@ _NUMBER_OF_VALUES = {
     **dict.fromkeys(_WITH_A_VALUE.split(), 1),
     **dict.fromkeys(_PARAMETERS, 2),
 }
-_QUALIFIERS = re.compile(r":(?!\d).*")  # Hydra's own are numbers
+_QUALIFIERS = re.compile(
+    r"[:,](pe=|span|(no)?oversub|(no-)?overload|if-supported|report|hwtcpus).*", re.IGNORECASE
+)
 
 
 @dataclass
@@ -130,7 +132,7 @@ def _for_hydra(name: str, option: list[str], has_hosts: bool, result: Translatio
         result.words += [] if has_hosts else ["-ppn", str(count)]
         return ":pe=" not in value.lower()
     elif name in ("bind-to", "map-by"):
-        unit = _QUALIFIERS.sub("", value.lower()).replace("package", "socket")
+        unit = _QUALIFIERS.sub("", value).replace("package", "socket")
         if unit.startswith("ppr"):
             return False
         if unit == "node":

@@ -69,6 +69,30 @@ def test_a_process_that_mpi_did_not_launch(variables, error):
     assert bool(job.status) == bool(error) and (error or "sum 1.0") in job.output, job.output
 
 
+FOR_ONE_PROCESS = """
+import os, sys, mxnet as mx
+mx.random.seed(os.getpid())
+net = mx.gluon.nn.Dense(1, in_units=3)
+net.initialize()
+trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+with mx.autograd.record():
+    loss = net(mx.nd.random.normal(shape=(2, 3))) ** 2
+loss.backward()
+trainer.step(2)
+print("weights", net.weight.data().asnumpy().tolist(), "mpi4py" in sys.modules)
+"""
+
+
+def test_a_script_for_one_process_is_warned_of_or_taken_over():
+    def run(*flags):
+        job = run_hvdrun([*flags, sys.executable, "-c", FOR_ONE_PROCESS])
+        weights, started_mpi = zip(*re.findall(r"weights (.*) (True|False)", job.output))
+        return job.status, len(set(weights)), set(started_mpi), job.output.count("WARNING")
+
+    assert run("-np", "2") == (0, 2, {"False"}, 1)
+    assert run("-np", "3", "--kvstore", "horovod") == (0, 1, {"True"}, 0)
+
+
 NOTEBOOK = """
 import contextlib, io, sys, threading, horovod, numpy
 

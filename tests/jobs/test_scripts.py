@@ -7,6 +7,5 @@ EVERYTHING = ["test_store_names.py", "test_loops.py", "test_metrics.py", "test_g
 
 test_two_ranks = Suite(EVERYTHING, 2, env=using(NUMPY2))
 test_three_ranks = Suite(EVERYTHING, 3)
-test_two_ranks_in_numpy_mode = Suite(["test_gradients.py"], 2, env={"TEST_NUMPY_MODE": 1})
 test_three_ranks_in_numpy_mode = Suite(["test_gradients.py"], 3, env={"TEST_NUMPY_MODE": 1})
 test_two_ranks_on_mxnet_2 = Suite(EVERYTHING[2:], 2, without="sync_batch_norm", env=using(MXNET2))

@@ -11,7 +11,9 @@ test_plain_python = Suite(["test_store_calls.py", "test_module.py"], 1, mpi=None
 test_three_ranks = Suite(EVERYTHING, 3)
 test_two_ranks_on_numpy_2 = Suite(EVERYTHING, 2, env=using(NUMPY2))
 # MXNet 1.9's own overflow check refuses mx.np arrays.
-test_two_ranks_in_numpy_mode = Suite(GLUON[:2], 2, without="overflow", env={"TEST_NUMPY_MODE": 1})
+test_two_ranks_in_numpy_mode = Suite(
+    [*GLUON[:2], "test_gradients.py"], 2, without="overflow", env={"TEST_NUMPY_MODE": 1}
+)
 # Its updates are not fused, so its steps wait.
 test_two_ranks_on_mxnet_2 = Suite([*STORE, *GLUON], 2, without="peer_is_late", env=using(MXNET2))
 

@@ -58,6 +58,7 @@ def test_words_for_hydra(words, hydras, dropped):
     ("words", "expected"),
     [
         ("-np 3 -H a:4,b:4 -map-by node", {"a": 2, "b": 1}),
+        ("-H a,b --binding-args=--map-by=ppr:2:node", {"a": 2, "b": 2}),
         ("-H a,b -N 2", {"a": 2, "b": 2}),
         ("-np 4 -H a:8,b:8 --map-by ppr:3:node", {"a": 3, "b": 1}),
         ("-np 3 -H localhost --oversubscribe", {"localhost": 3}),
