@@ -60,15 +60,21 @@ def drain_for_fork() -> None:
 def skip_native_exit_handlers(status: int, /) -> None:
     """End the process with this status as soon as Python has cleaned up."""
 
-def make_sys_exit_raise_instances() -> None:
-    """Before Python 3.12, sys.exit(3) raises the bare 3 and makes a SystemExit only if something asks."""
+def fail_at_exit() -> None:
+    """Turn an exit status of 0 into 1."""
 
 def exit_after(seconds: float, status: int, /) -> None:
     """Return at once, and end the process later, whatever it does by then."""
 
 def in_forked_child() -> bool: ...
-def watch_signals() -> int:
-    """Chain onto the handlers of SIGINT and SIGTERM. Returns a signal that came since the last call, or 0."""
+def limit_fault_handlers(seconds: float, /) -> None:
+    """End the process if the handler of a segfault, or the like, takes longer."""
+
+def chain_onto_fault_handlers() -> None:
+    """Extend that limit to the handlers that were set since."""
+
+def ignore_stop_signals_from(pid: int, /) -> None:
+    """SIGTERM and SIGUSR1."""
 
 def ping_main_thread() -> None: ...
 def main_thread_answered() -> bool: ...

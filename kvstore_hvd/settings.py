@@ -23,6 +23,8 @@ _SWITCH = {
     "no": False,
 }
 
+FROZEN_SECONDS = 600.0  # unless a stall shutdown time is set
+
 _PREFIX = re.compile("^(HOROVOD|KVSTORE_HVD)_")
 
 # Job scripts export these for Horovod's build, launcher or other frameworks.
@@ -133,6 +135,9 @@ class Settings:
     clean_up_seconds: float = _variable(
         "KVSTORE_HVD_CLEAN_UP_SECONDS", _real(10**6, "seconds"), 2.0, agreed=False
     )
+    restart_pause_seconds: float = _variable(
+        "KVSTORE_HVD_RESTART_PAUSE_SECONDS", _real(10**6, "seconds"), 1.0, agreed=False
+    )
     timeline: str = _variable("HOROVOD_TIMELINE", str, "", agreed=False)
     timeline_mark_cycles: bool = _variable("HOROVOD_TIMELINE_MARK_CYCLES", _switch, False, agreed=False)
     log_level: str = _variable("HOROVOD_LOG_LEVEL", _log_level, "warning", agreed=False)
@@ -167,6 +172,14 @@ class Settings:
                 except ValueError as remedy:
                     raise ValueError(f"{name}={environ[name]!r} is not valid: {remedy}.") from None
         return cls(**values, given=frozenset(values), hints=_spelling_hints(environ))
+
+    @classmethod
+    def or_defaults(cls, environ: Mapping[str, str]) -> Settings:
+        """For use before the job has started, which reports a bad value."""
+        try:
+            return cls.from_environment(environ)
+        except ValueError:
+            return cls()
 
     def agreed_values(self) -> dict[str, Any]:
         """What every rank must have in common, by variable name."""

@@ -1,10 +1,13 @@
 // Forks, signals and exits: the ways in which the process can get stuck on a pending exchange.
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <thread>
+#include <vector>
 
 #include "python.h"
 
@@ -12,10 +15,13 @@ namespace hvd::py {
 namespace {
 
 std::atomic<bool> g_forked_child{false}, g_forks_drain{false}, g_main_answered{false};
-std::atomic<int> g_signal{0};
-std::atomic<void (*)(int)> g_chained[NSIG];
 int g_exit_status = 0;
-PyObject* (*g_sys_exit)(PyObject*, PyObject* const*, Py_ssize_t);
+
+struct sigaction g_chained[NSIG];
+std::atomic<int> g_faults{0}, g_fault{0};  // handlers that have not returned, and the latest one's signal
+std::atomic<double> g_fault_seconds{-1};
+sem_t g_fault_began;
+std::vector<pid_t> g_launchers;
 
 // Needs the GIL. Submitting does too, so nothing is pending on return.
 void drain() {
@@ -33,9 +39,58 @@ void before_fork() {
   PyGILState_Release(state);
 }
 
-void on_signal(int number) {
-  g_signal = number;
-  g_chained[number].load()(number);
+using Handler = void (*)(int, siginfo_t*, void*);
+
+// The handlers that are chained must not chain back to ours, so each signal is taken only once.
+void chain(int number, Handler ours) {
+  struct sigaction action;
+  sigaction(number, nullptr, &action);
+  g_chained[number] = action;
+  action.sa_sigaction = ours;
+  action.sa_flags |= SA_SIGINFO | (g_chained[number].sa_handler == SIG_DFL ? SA_RESTART : 0);
+  sigaction(number, &action, nullptr);
+}
+
+void pass_on(int number, siginfo_t* info, void* context) {
+  const struct sigaction& next = g_chained[number];
+  if (next.sa_handler == SIG_DFL) {
+    signal(number, SIG_DFL);
+    raise(number);
+  } else if (next.sa_handler != SIG_IGN) {
+    next.sa_flags & SA_SIGINFO ? next.sa_sigaction(number, info, context) : next.sa_handler(number);
+  }
+}
+
+// A handler may also return, as a JVM's does, or throw.
+void on_fault(int number, siginfo_t* info, void* context) {
+  struct Running {
+    Running() { ++g_faults; }
+    ~Running() { --g_faults; }
+  } running;
+  g_fault = number;
+  sem_post(&g_fault_began);
+  pass_on(number, info, context);
+}
+
+void await_faults() {
+  for (;;) {
+    if (sem_wait(&g_fault_began) != 0 || g_faults == 0) continue;
+    const auto limit = std::chrono::steady_clock::now() + std::chrono::duration<double>(g_fault_seconds.load());
+    while (g_faults > 0 && std::chrono::steady_clock::now() < limit) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    if (g_faults > 0) {
+      signal(g_fault, SIG_DFL);
+      raise(g_fault);
+    }
+  }
+}
+
+void on_stop_signal(int number, siginfo_t* info, void* context) {
+  for (const pid_t launcher : g_launchers) {
+    if (info->si_pid == launcher) return;
+  }
+  pass_on(number, info, context);
 }
 
 PyObject* drain_for_fork(PyObject*, PyObject*) {
@@ -65,45 +120,53 @@ PyObject* exit_after(PyObject*, PyObject* arguments) {
   return none();
 }
 
-PyObject* exit_with_instance(PyObject* module, PyObject* const* arguments, Py_ssize_t count) {
-  g_sys_exit(module, arguments, count);
-  PyObject *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);
-  PyErr_NormalizeException(&type, &value, &traceback);
-  PyErr_Restore(type, value, traceback);
-  return nullptr;
-}
-
-// Changing the module's method table reaches the references to sys.exit that scripts hold already.
-PyObject* make_sys_exit_raise_instances(PyObject*, PyObject*) {
-  constexpr int kFastCall = 0x80;  // METH_FASTCALL, which the stable ABI names only from 3.10 on
-  const PyModuleDef* sys = PyModule_GetDef(Ref(PyImport_ImportModule("sys")));
-  for (PyMethodDef* method = sys ? sys->m_methods : nullptr; method && method->ml_name; ++method) {
-    if (g_sys_exit || std::strcmp(method->ml_name, "exit") != 0 || method->ml_flags != kFastCall) continue;
-    g_sys_exit = reinterpret_cast<decltype(g_sys_exit)>(reinterpret_cast<void*>(method->ml_meth));
-    method->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(exit_with_instance));
-  }
+// Status 0 becomes 1, after Python has flushed its files and MPI has ended.
+PyObject* fail_at_exit(PyObject*, PyObject*) {
+  const auto replace_success = [](int status, void*) {
+    std::fflush(nullptr);
+    if (status == 0) _exit(1);
+  };
+  on_exit(replace_success, nullptr);
   return none();
 }
 
 PyObject* in_forked_child(PyObject*, PyObject*) { return PyBool_FromLong(g_forked_child); }
 
-// Python runs its handlers only between bytecodes, so a main thread blocked in MXNet never sees them.
-PyObject* watch_signals(PyObject*, PyObject*) {
-  for (const int number : {SIGINT, SIGTERM}) {
+// MXNet's handler of a segfault calls exit(), which can wait for ever for the engine.
+PyObject* chain_onto_fault_handlers(PyObject*, PyObject*) {
+  for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
     struct sigaction action;
     sigaction(number, nullptr, &action);
-    const auto handler = action.sa_handler;
-    if (action.sa_flags & SA_SIGINFO || handler == SIG_DFL || handler == SIG_IGN || handler == on_signal) continue;
-    // A newcomer, such as faulthandler's, may chain back to ours. Python's is the same for every script.
-    if (g_chained[number] && g_chained[number] != handler) continue;
-    g_chained[number] = handler;
-    action.sa_handler = on_signal;
-    sigaction(number, &action, nullptr);
+    const bool is_handled = action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+    if (g_fault_seconds >= 0 && is_handled && !g_chained[number].sa_handler) chain(number, on_fault);
   }
-  return PyLong_FromLong(g_signal.exchange(0));
+  return none();
 }
 
+// A fault whose handler takes longer ends the process as if it had none.
+PyObject* limit_fault_handlers(PyObject*, PyObject* arguments) {
+  double seconds;
+  parse(arguments, "d", &seconds);
+  if (g_fault_seconds.exchange(seconds) < 0) {
+    sem_init(&g_fault_began, 0, 0);
+    std::thread(await_faults).detach();
+  }
+  return chain_onto_fault_handlers(nullptr, nullptr);
+}
+
+// Python's handlers are not told who sent a signal.
+PyObject* ignore_stop_signals_from(PyObject*, PyObject* arguments) {
+  int launcher;
+  parse(arguments, "i", &launcher);
+  g_launchers.reserve(256);  // a handler may be reading it
+  g_launchers.push_back(launcher);
+  if (g_launchers.size() == 1) {
+    for (const int number : {SIGTERM, SIGUSR1}) chain(number, on_stop_signal);
+  }
+  return none();
+}
+
+// Python runs its handlers only between bytecodes, so a main thread blocked in MXNet never answers.
 PyObject* ping_main_thread(PyObject*, PyObject*) {
   g_main_answered = false;
   const auto answer = [](void*) {
@@ -120,8 +183,10 @@ PyMethodDef functions[] = {HVD_METHOD(drain_for_fork),
                            HVD_METHOD(in_forked_child),
                            HVD_METHOD(skip_native_exit_handlers),
                            HVD_METHOD(exit_after),
-                           HVD_METHOD(make_sys_exit_raise_instances),
-                           HVD_METHOD(watch_signals),
+                           HVD_METHOD(fail_at_exit),
+                           HVD_METHOD(chain_onto_fault_handlers),
+                           HVD_METHOD(limit_fault_handlers),
+                           HVD_METHOD(ignore_stop_signals_from),
                            HVD_METHOD(ping_main_thread),
                            HVD_METHOD(main_thread_answered),
                            {}};

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvstore_hvd._native import Ticket
 from kvstore_hvd.errors import CollectiveError
+from kvstore_hvd.runtime import unread
 
 _SIGNAL_CHECK_SECONDS = 0.2
 
@@ -45,6 +46,7 @@ class Handle:
             pass
         _unfinished.pop(self, None)
         if error := self._error():
+            unread.given_to_script(error)
             raise self._error_type(error)
         if self._result:
             self._value, self._result, self._keep = self._result(), None, None

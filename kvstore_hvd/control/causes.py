@@ -59,6 +59,16 @@ def describe_operator_errors(errors: Mapping[int, OperatorErrors], to_blame: boo
     ][:_MOST_OPERATOR_ERRORS]
 
 
+def gist_of(message: str) -> str:
+    """Without stacks, and without what follows from it."""
+    return (
+        _STACK_LINES.sub("", message)
+        .removeprefix("Ending the job, as ")
+        .partition("Ending the job")[0]
+        .strip(" .\n")
+    )
+
+
 def _without_stacks(ending: Ending) -> str:
     message = ending.message.removeprefix("Ending the job, as ")
     if ending.error and "\n" in message:

@@ -3,7 +3,10 @@
 Every Python program in the environment runs this file, so it imports nothing that is not loaded already.
 """
 
+import os
 import sys
+
+_LAUNCHED_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +30,10 @@ class Finder:
             from kvstore_hvd.hook import paddle_sampler
 
             return paddle_sampler.watch(self._search(name, path, target))
+        if name == "mpi4py.MPI":
+            from kvstore_hvd.process.children import leave_parents_job
+
+            leave_parents_job()
         if package == "horovod":
             from kvstore_hvd.hook.horovod_alias import stand_in
 
@@ -54,6 +61,10 @@ def install() -> None:
     """Start watching imports. If MXNet is already loaded, register the store now."""
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
+    if any(os.environ.get(name, "1") != "1" for name in _LAUNCHED_SIZES):
+        from kvstore_hvd.process import system_exit
+
+        system_exit.wrap()
     if sys.modules.get("mxnet") is not None:
         from kvstore_hvd.hook.loader import adopt_loaded_mxnet
 

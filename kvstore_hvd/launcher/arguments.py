@@ -10,26 +10,11 @@ from typing import Any, Callable, NoReturn
 
 from kvstore_hvd import __version__
 from kvstore_hvd.launcher import mpirun
-from kvstore_hvd.launcher.inputs import LaunchError, positive, suggest
+from kvstore_hvd.launcher.inputs import LaunchError, positive, suggest, whole_number
 from kvstore_hvd.launcher.tuning import SETTINGS, UNUSED
 
-_ELASTIC = (
-    "--min-np",
-    "--min-num-proc",
-    "--max-np",
-    "--max-num-proc",
-    "--slots-per-host",
-    "--host-discovery-script",
-    "--elastic-timeout",
-    "--reset-limit",
-    "--blacklist-cooldown-range",
-)
 _REFUSED = {
-    **dict.fromkeys(
-        _ELASTIC,
-        "elastic training is not supported, because an MPI job cannot gain or lose ranks;"
-        " give a fixed -np, and restart from a checkpoint after a failure",
-    ),
+    "--blacklist-cooldown-range": "hvdrun bars no host; let --host-discovery-script leave out the bad ones",
     "--jsrun": "hvdrun starts only mpiexec; run jsrun yourself, with the script as its command",
 }
 
@@ -138,6 +123,15 @@ def _build_parser() -> tuple[argparse.ArgumentParser, list[argparse.Action]]:
         metavar="LIST",
         help="the interfaces for MPI's and NCCL's sockets",
     )
+
+    group = parser.add_argument_group("restarts")
+    amount: dict[str, Any] = {"type": _checked(whole_number), "metavar": "N"}
+    add("--max-restarts", "--reset-limit", **amount, default=0, help="how often to start a failed job again")
+    add("--host-discovery-script", metavar="COMMAND", help="prints the hosts, before each attempt")
+    add("--min-np", "--min-num-proc", **count, help="the fewest ranks to run on; by default -np")
+    add("--max-np", "--max-num-proc", **count, help="the most ranks to run on; by default -np")
+    add("--slots-per-host", **count, help="for a host that the script prints without a number")
+    add("--elastic-timeout", **amount, help="seconds to wait for enough hosts; by default 600")
 
     group = parser.add_argument_group("MPI")
     switch("--mpi", help="run on MPI, as every job does")

@@ -18,7 +18,10 @@ from kvstore_hvd.launcher.hosts import placement_of
 from kvstore_hvd.launcher.inputs import LaunchError
 from kvstore_hvd.launcher.mpi import find_library, find_mpiexec, is_intels
 from kvstore_hvd.launcher.output import Relay, rank_directories
-from kvstore_hvd.launcher.supervisor import supervise
+from kvstore_hvd.launcher.reports import Reports, Times
+from kvstore_hvd.launcher.restarts import ATTEMPT, Placement, check_flags, run_attempts
+from kvstore_hvd.launcher.supervisor import Outcome, supervise
+from kvstore_hvd.settings import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(options: Namespace) -> int:
     if not options.command:
         raise LaunchError("no command to run; write it last, as in `hvdrun -np 2 python train.py`")
-    placement = placement_of(options)
+    check_flags(options)
+    fixed = None if options.host_discovery_script else placement_of(options)
     config = read_config(options.config_file) if options.config_file is not None else Config()
     if options.gloo or (config.controller == "gloo" and not options.mpi):
         _say("Gloo was asked for, but there is no Gloo back end: the job runs on MPI")
@@ -43,23 +47,32 @@ def _run(options: Namespace) -> int:
     library = find_library()
     mpiexec = find_mpiexec(library, options.mpiexec)
     environ = {**os.environ, **config.variables, **options.variables}
-    environ[interfaces.VARIABLE] = interfaces.describe_job(placement if len(placement) > 1 else (), mpiexec)
-    is_intel = not library.is_open_mpi and bool(placement) and is_intels(mpiexec)
-    launch = build_launch(options, placement, mpiexec, library.is_open_mpi, environ, is_intel)
-    if launch.dropped:
-        _say(f"{library.vendor} has no use for these; dropped: {', '.join(launch.dropped)}")
+    settings = Settings.or_defaults(environ)
+    times = Times(settings)
     if options.verbose:
         _say(f"using {library}")
-        changed = [f"{name}={value}" for name, value in launch.env.items() if os.environ.get(name) != value]
-        _say(shlex.join([*changed, *launch.argv]))
-        _say(f"the last word stands for: {shlex.join(options.command)}")
 
-    ranks = options.num_proc or sum(placement.values())
-    directories = rank_directories(options.output_filename, ranks) if options.output_filename else []
-    spaced_tags = library.is_open_mpi and library.version >= (5,)
-    style = (directories, options.prefix_output_with_timestamp, spaced_tags)
-    stdout, stderr = Relay("stdout", sys.stdout.buffer, *style), Relay("stderr", sys.stderr.buffer, *style)
-    return supervise(launch, stdout, stderr)
+    def attempt(placement: Placement, number: int) -> Outcome:
+        variables = {**environ, **times.variables(), ATTEMPT: str(number)}
+        hosts = placement if len(placement) > 1 else ()
+        variables[interfaces.VARIABLE] = interfaces.describe_job(hosts, mpiexec)
+        is_intel = not library.is_open_mpi and bool(placement) and is_intels(mpiexec)
+        launch = build_launch(options, placement, mpiexec, library.is_open_mpi, variables, is_intel)
+        if launch.dropped and number == 1:
+            _say(f"{library.vendor} has no use for these; dropped: {', '.join(launch.dropped)}")
+        if options.verbose:
+            changed = [f"{name}={text}" for name, text in launch.env.items() if os.environ.get(name) != text]
+            _say(shlex.join([*changed, *launch.argv]))
+            _say(f"the last word stands for: {shlex.join(options.command)}")
+        ranks = sum(placement.values()) or options.num_proc
+        folder = options.output_filename
+        directories = rank_directories(folder, ranks, append=number > 1) if folder else []
+        spaced_tags = library.is_open_mpi and library.version >= (5,)
+        style = (directories, options.prefix_output_with_timestamp, spaced_tags)
+        relays = Relay("stdout", sys.stdout.buffer, *style), Relay("stderr", sys.stderr.buffer, *style)
+        return supervise(launch, library.is_open_mpi, relays, Reports(ranks, times), settings)
+
+    return run_attempts(options, fixed, attempt, settings.restart_pause_seconds, _say)
 
 
 def _say(message: str) -> None:

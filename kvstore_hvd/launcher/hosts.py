@@ -57,11 +57,16 @@ def parse_host_list(text: str) -> list[Host]:
 
 
 def read_host_file(path: str) -> list[Host]:
-    entries = [line.partition("#")[0] for line in read_text(path, "host file").split("\n")]
-    hosts = [_parse(entry, f"{path}:{line}") for line, entry in enumerate(entries, 1) if entry.strip()]
+    hosts = parse_host_lines(read_text(path, "host file"), path)
     if not hosts:
         raise LaunchError(f"{path}: the host file names no host; write a 'name slots=4' line for each")
     return hosts
+
+
+def parse_host_lines(text: str, origin: str, slots: int = 1) -> list[Host]:
+    """`slots` is for a name alone."""
+    entries = enumerate((line.partition("#")[0] for line in text.split("\n")), 1)
+    return [_parse(entry, f"{origin}:{line}", slots) for line, entry in entries if entry.strip()]
 
 
 def place(hosts: list[Host], ranks: int | None, layout: Layout | None = None) -> dict[str, int]:
@@ -85,9 +90,9 @@ def place(hosts: list[Host], ranks: int | None, layout: Layout | None = None) ->
     return dict(Counter(name for _, name in islice(cycle(places), left)))
 
 
-def _parse(entry: str, where: str) -> Host:
+def _parse(entry: str, where: str, slots: int = 1) -> Host:
     entry = " ".join(entry.split())
     match = _ENTRY.fullmatch(entry)
     if not match:
         raise LaunchError(f"{where}: cannot read {entry!r}; write a host as 'name:4' or 'name slots=4'")
-    return Host(match["name"], int(match["slots"] or 1), where)
+    return Host(match["name"], int(match["slots"] or slots), where)

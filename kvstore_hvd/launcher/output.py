@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import IO
@@ -21,14 +22,14 @@ _TAG = rb"\[\d+,(\d+)\]<std(?:out|err)>:"
 _MPIEXEC = -1  # the "rank" of what mpiexec says itself
 
 
-def rank_directories(directory: str, ranks: int) -> list[Path]:
+def rank_directories(directory: str, ranks: int, append: bool = False) -> list[Path]:
     """Make directory/rank.N for each rank. Equal widths make them sort by rank."""
     paths = [Path(directory, f"rank.{rank:0{len(str(ranks - 1))}}") for rank in range(ranks)]
     try:
         for path in paths:
             path.mkdir(parents=True, exist_ok=True)
-            (path / "stdout").write_bytes(b"")
-            (path / "stderr").write_bytes(b"")
+            for stream in ("stdout", "stderr"):
+                (path / stream).open("ab" if append else "wb").close()
     except OSError as error:
         raise LaunchError(
             f"--output-filename: cannot write {error.filename}: {error.strerror}; name another directory"
@@ -47,6 +48,7 @@ class Relay:
         self._directories = directories
         self._timestamps = timestamps
         self._tag = re.compile(_TAG + b" " * spaced_tags)
+        self.sift: Callable[[bytes], bytes] = lambda text: text  # takes out what is not for the terminal
         self._rest = b""
         self._speaker = _MPIEXEC
         self._unfinished: dict[int, bytes] = {}
@@ -77,6 +79,8 @@ class Relay:
                 self._unfinished[rank] = self._unfinished.get(rank, b"") + text
 
     def _write(self, rank: int, text: bytes) -> None:
+        if not (text := self.sift(text)):
+            return
         stamp = datetime.now().isoformat(" ", "milliseconds").encode() + b" " if self._timestamps else b""
         head = b""
         if self._open_on_terminal != rank:

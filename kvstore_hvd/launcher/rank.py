@@ -1,4 +1,4 @@
-"""What mpiexec starts for each rank: it takes the rank's share of the cores, then runs the command.
+"""What mpiexec starts for each rank: it takes its share of the cores, and runs the command with a keeper.
 
 Only the host knows its own cores. And the command travels as one opaque word, because mpiexec would
 act on arguments such as ":" and "--mca". This file runs as a script, with only the standard library.
@@ -7,12 +7,10 @@ act on arguments such as ":" and "--mca". This file runs as a script, with only 
 from __future__ import annotations
 
 import binascii
-import contextlib
 import math
 import os
 import signal
 import sys
-import time
 
 
 def encode(command: list[str]) -> str:
@@ -49,22 +47,38 @@ def _quota(root: str) -> float:
     return int(allowed) / int(period) if allowed.isdigit() else math.inf
 
 
-def _watch(child: int, hydra: int) -> int:
-    """End the job if the command fails. MPICH would wait for ever for one that failed before MPI_Init."""
-    # mpiexec signals the whole process group, so the command gets these without our help.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if status < 0:
-        sys.stderr.write(f"hvdrun: this rank was ended by signal {-status} ({signal.strsignal(-status)})\n")
-        status = 128 - status
-    if status:
-        # An abort drops the output that is still on its way, and that is the traceback.
-        time.sleep(0.2)
-        # The connection is closed if the command got as far as MPI_Finalize.
-        with contextlib.suppress(OSError):
-            os.write(hydra, f"cmd=abort exitcode={status}\n".encode())
-    return status
+def through_runner(command: list[str]) -> list[str]:
+    """With runner.py before the program, if this is Python with flags that we know."""
+    if not os.path.basename(command[0]).rstrip("0123456789.").endswith("python"):
+        return command
+    at = 1
+    while at < len(command) and command[at].startswith("-") and command[at] not in ("-m", "-c"):
+        if command[at][1:2] in ("W", "X"):
+            at += 1 if command[at][2:] else 2
+        elif command[at][1:] and set(command[at][1:]) <= set("bBEIOPqsSu"):
+            at += 1
+        else:
+            return command
+    first, *rest = command[at:] or [""]
+    if (first in ("-m", "-c") and rest) or (first.endswith(".py") and os.path.isfile(first)):
+        return [*command[:at], _beside("runner.py"), *command[at:]]
+    return command
+
+
+def _beside(name: str) -> str:
+    return os.path.join(os.path.dirname(os.path.abspath(__file__)), name)
+
+
+def _become_keeper_of_a_child() -> None:
+    """Returns in the child."""
+    notes, for_the_rank = os.pipe()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # until the keeper can take them
+    if child := os.fork():
+        os.set_inheritable(notes, True)
+        os.execv(sys.executable, [sys.executable, "-I", "-S", _beside("keeper.py"), str(child), str(notes)])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    os.set_inheritable(for_the_rank, True)
+    os.environ["KVSTORE_HVD_KEEPER"] = f"{for_the_rank} {os.fstat(for_the_rank).st_ino}"
 
 
 def _choose_interfaces() -> None:
@@ -72,7 +86,7 @@ def _choose_interfaces() -> None:
     if any(os.environ.get(on_this_host) != os.environ.get(in_all) for on_this_host, in_all in sizes):
         import runpy
 
-        runpy.run_path(os.path.join(os.path.dirname(__file__), "interfaces.py"), run_name="__main__")
+        runpy.run_path(_beside("interfaces.py"), run_name="__main__")
 
 
 def main() -> int:
@@ -82,13 +96,12 @@ def main() -> int:
         own, daemon = os.sched_getaffinity(0), os.sched_getaffinity(os.getppid())
         os.environ["OMP_NUM_THREADS"] = str(thread_count(int(local_ranks), own, own | daemon))
     _choose_interfaces()
-    if "PMI_FD" in os.environ and (child := os.fork()):
-        return _watch(child, int(os.environ["PMI_FD"]))
+    _become_keeper_of_a_child()
     # Python ignores these two, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
-        os.execvp(command[0], command)
+        os.execvp(command[0], through_runner(command))
     except OSError as error:
         remedy = f"write `python {command[0]}`" if command[0].endswith(".py") else "check its name and PATH"
         sys.stderr.write(f"hvdrun: cannot run {command[0]} on {os.uname()[1]}: {error.strerror}; {remedy}\n")

@@ -17,7 +17,7 @@ from kvstore_hvd.log import logger
 from kvstore_hvd.mx import arrays, autograd, compat
 from kvstore_hvd.mx.arrays import ExchangeError, NDArray
 from kvstore_hvd.process import exit_order
-from kvstore_hvd.runtime import operator_errors
+from kvstore_hvd.runtime import operator_errors, unread
 from kvstore_hvd.runtime.self_test import find_problem
 
 
@@ -72,6 +72,7 @@ def bind() -> None:
 def _remember_error(original: Callable[[], Exception]) -> Exception:
     error = original()
     operator_errors.raised.append(str(error))
+    unread.given_to_script(str(error), by_framework=True)
     return error
 
 

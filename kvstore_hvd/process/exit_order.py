@@ -1,9 +1,11 @@
-"""Keeps the job's exit handler ahead of a framework's. MXNet's drops the ops that have not started."""
+"""Keeps the job's hooks ahead of a framework's. MXNet's exit handler drops the ops that have not started."""
 
 from __future__ import annotations
 
 import atexit
 from collections.abc import Callable
+
+from kvstore_hvd import _native
 
 _handler: Callable[[], None] | None = None
 
@@ -20,3 +22,14 @@ def stay_first() -> None:
     """Call this once a framework is imported. Before the job has started, it does nothing."""
     if _handler:
         run_first(_handler)
+        _native.chain_onto_fault_handlers()
+
+
+def run_last(handler: Callable[[], None]) -> None:
+    """Call `handler` after all exit handlers, older ones too: Python then releases their arguments."""
+
+    class Released:
+        def __del__(self) -> None:
+            handler()
+
+    atexit.register(id, Released())

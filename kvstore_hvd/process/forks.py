@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from kvstore_hvd import _native
+from kvstore_hvd.process import signals
 from kvstore_hvd.process.abort import has_peers
 
 _PR_SET_PDEATHSIG = 1
@@ -23,7 +26,7 @@ def install(settle: Callable[[], None]) -> None:
     """`settle` waits for work that would otherwise be submitted after the fork has begun."""
     os.register_at_fork(before=functools.partial(_finish_pending, settle))
     if has_peers():
-        os.register_at_fork(after_in_child=functools.partial(_end_with_rank, os.getpid()))
+        os.register_at_fork(after_in_child=functools.partial(_end_with_rank, os.getpid(), _ancestors()))
 
 
 def _finish_pending(settle: Callable[[], None]) -> None:
@@ -33,8 +36,21 @@ def _finish_pending(settle: Callable[[], None]) -> None:
         _native.drain_for_fork()
 
 
-def _end_with_rank(rank_pid: int) -> None:
+def _end_with_rank(rank_pid: int, launchers: list[int]) -> None:
     """A launcher does not notice that a rank was killed while its workers keep its pipes open."""
     # The signal comes when the forking thread ends, so only the main thread's children can have it.
     if os.getppid() == rank_pid and threading.get_ident() == _MAIN_THREAD:
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        # A launcher signals the whole process group, but the rank needs its workers to finish its step.
+        signals.release()
+        for launcher in launchers:
+            _native.ignore_stop_signals_from(launcher)
+
+
+def _ancestors() -> list[int]:
+    pids = [os.getppid()]
+    with contextlib.suppress(OSError):
+        while pids[-1] > 1:
+            # The fields are: pid (any name) state parent ...
+            pids.append(int(Path(f"/proc/{pids[-1]}/stat").read_bytes().rpartition(b")")[2].split()[1]))
+    return pids

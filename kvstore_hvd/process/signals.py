@@ -20,6 +20,7 @@ _came_at: dict[int, float] = {}  # the latest of each signal
 _replaced: dict[int, Any] = {}  # the handlers before ours
 _lock = threading.RLock()
 _watching = False
+_acknowledged_at: float | None = None
 _swallowed_at = math.inf  # a SIGTERM that would have ended the process, and that the script has not heard of
 
 
@@ -67,8 +68,15 @@ def stop_came() -> bool:
 
 def acknowledge_stop() -> None:
     """The script knows of the request, so when to end is now its own affair."""
-    global _swallowed_at
+    global _swallowed_at, _acknowledged_at
     _swallowed_at = math.inf
+    _acknowledged_at = _acknowledged_at or time.monotonic()
+
+
+def grace_left(period: float) -> float:
+    """The period begins with SIGTERM, or when the ranks agree to stop."""
+    began = max(came_at(signal.SIGTERM), _acknowledged_at or -math.inf)
+    return max(began + period - time.monotonic(), 0.0)
 
 
 def _on_stop_request(number: int, frame: FrameType | None) -> None:

@@ -18,7 +18,7 @@ from kvstore_hvd.backends.shared_memory import unlink_mpi_segments
 from kvstore_hvd.control.names import describe_ranks
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import insist
-from kvstore_hvd.process import exits, forks, signals
+from kvstore_hvd.process import children, exits, forks
 from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.runtime.launchers import launched
 from kvstore_hvd.settings import Settings
@@ -35,11 +35,10 @@ def start_mpi(job: exits.Job, settle: Callable[[], None]) -> None:
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
         exits.finalize_mpi_at_exit()  # mpi4py finalizes only what it has started
-    exits.install(job)
+    exits.install(job, Settings.or_defaults(os.environ))
     forks.install(settle)
-    if MPI.COMM_WORLD.size > 1:
-        signals.watch()
-    else:
+    children.mark_rank_as_taken()
+    if MPI.COMM_WORLD.size == 1:
         unlink_mpi_segments()  # Open MPI leaves that to its launcher, and there may be none
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise CollectiveError(
@@ -53,9 +52,7 @@ def start_mpi(job: exits.Job, settle: Callable[[], None]) -> None:
 @contextlib.contextmanager
 def watching_for_latecomers() -> Iterator[None]:
     """The stall check of the time before there is a watchdog."""
-    settings = Settings()
-    with contextlib.suppress(ValueError):  # agree_on_settings reports it
-        settings = Settings.from_environment(os.environ)
+    settings = Settings.or_defaults(os.environ)
     arrived = threading.Event()
 
     def watch() -> None:

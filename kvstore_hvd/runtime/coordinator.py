@@ -54,6 +54,7 @@ class Coordinator:
         self.controller = Controller(world.position, rules, initial_tuning(settings, world), self.queue)
         self._autotune = Autotune(settings, world) if settings.autotune and world.position == 0 else None
         self._timeline = timeline
+        self._ended = threading.Event()
         self._loop = RoundLoop(
             self.controller,
             self.queue,
@@ -78,6 +79,7 @@ class Coordinator:
         self.queue.wake()
 
     def await_end(self) -> None:
+        self._ended.wait()  # a join that a signal's handler interrupts cannot be repeated
         self._thread.join()
 
     def _main(self, core: int | None, end_job: Callable[[str], None]) -> None:
@@ -87,6 +89,7 @@ class Coordinator:
             self._loop.run()
             self.executor.close()
             self._plane.free()
+            self._ended.set()
         except Exception:
             end_job(f"The coordinator failed, which leaves the ranks out of step:\n{traceback.format_exc()}")
 

@@ -10,7 +10,9 @@ from mpi4py import MPI
 
 from kvstore_hvd.control.causes import conclude
 from kvstore_hvd.log import insist
+from kvstore_hvd.process import exits, keeper
 from kvstore_hvd.process.abort import abort_job
+from kvstore_hvd.runtime import unread
 from kvstore_hvd.runtime.failures import Failures
 from kvstore_hvd.runtime.runtime import Runtime
 
@@ -21,17 +23,20 @@ class Endings:
     """The `Job` of `process.exits`. It outlasts the runtime, as a script can fail after hvd.shutdown()."""
 
     def __init__(
-        self, running: Callable[[], Runtime | None], stop: Callable[[], object], failures: Failures
+        self, running: Callable[[], Runtime | None], finish: Callable[[], object], failures: Failures
     ) -> None:
         self._running = running
-        self._stop = stop
+        self._finish = finish
         self._failures = failures
+        self._finished: Runtime | None = None
+        self._has_failed = False
 
-    def report_failure(self, what: str, error: BaseException | None) -> None:
+    def report_failure(self, what: str, status: int, error: BaseException | None) -> None:
         runtime = self._running()
-        rank = runtime.rank if runtime else MPI.COMM_WORLD.rank
         summary = "" if error is None else "".join(traceback.format_exception_only(type(error), error))
-        ending = self._failures.ending(f"Ending the job, as rank {rank} {what}", summary.rstrip())
+        ending = self._failures.ending(f"Ending the job, as rank {self._rank()} {what}", summary.rstrip())
+        gist = what if error is None else f"raised {summary}"
+        keeper.tell("failing", status, f"rank {self._rank()} {gist}")
         if runtime:
             runtime.fatal_report.give(ending)
         elif ending.skipped:
@@ -39,19 +44,46 @@ class Endings:
         else:
             insist(logging.CRITICAL, ending.message)
 
-    def leave(self) -> None:
-        runtime = self._running()
-        if runtime is None:
-            return
+    def report_in_grace(self, what: str, error: BaseException | None, seconds_left: float) -> None:
+        self._has_failed = True
+        level = logging.INFO if error is None else logging.ERROR
+        insist(level, f"The other ranks have {seconds_left:.0f} s to finish, as rank {self._rank()} {what}")
+
+    def leave(self, script_goes_on: bool) -> None:
+        unread.script_has_ended = not script_goes_on
         self._failures.script_has_ended = True
-        try:
-            self._stop()
-        except BaseException as error:
-            runtime.watchdog.end_job(
-                f"Ending the job, as {error!r} came while this rank waited for the others to end."
-            )
-        if self._failures.unseen:
+        while runtime := self._running():
+            self._finished = runtime
+            try:
+                self._finish()
+            except BaseException as error:
+                # The script's handler of SIGTERM may exit, but other ranks may be saving.
+                if not (isinstance(error, SystemExit) and exits.grace_left()):
+                    self._end_job_for(runtime, error)
+
+    def part(self) -> bool:
+        runtime, self._finished = self._finished, None
+        if runtime:
+            try:
+                runtime.close()
+            except BaseException as error:
+                self._end_job_for(runtime, error)
+        if self._has_failed:
+            return False
+        if runtime and self._failures.unseen:
             abort_job(1)
+        if words := unread.last_words():
+            insist(logging.CRITICAL, words)
+        return unread.script_has_ended and bool(unread.messages)
+
+    def _end_job_for(self, runtime: Runtime, error: BaseException) -> None:
+        runtime.watchdog.end_job(
+            f"Ending the job, as {error!r} came while this rank waited for the others to end."
+        )
+
+    def _rank(self) -> int:
+        runtime = self._running()
+        return runtime.rank if runtime else MPI.COMM_WORLD.rank
 
     def abandon(self, status: int) -> None:
         runtime = self._running()

@@ -10,7 +10,7 @@ from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.causes import Ending, OperatorErrors
 from kvstore_hvd.control.names import ranks_in
 from kvstore_hvd.log import logger
-from kvstore_hvd.runtime import operator_errors
+from kvstore_hvd.runtime import operator_errors, unread
 from kvstore_hvd.runtime.spaces import Space
 
 _MOST_REASONS = 256
@@ -21,6 +21,7 @@ class Failures:
     def __init__(self) -> None:
         self.script_has_ended = False
         self.unseen = ""  # the first failure after the script's last chance to notice
+        self.noted: set[str] = set()  # the reasons of those before, which some rank's script ought to read
         self.quiet = False  # the job is ending, so further failures are only effects
         self.of_operators: dict[int, OperatorErrors] = {}  # by rank, as they told each other at shutdown
         self._skipped_by_reason: dict[str, int] = {}
@@ -45,6 +46,10 @@ class Failures:
             return
         if self.script_has_ended:
             self.unseen = self.unseen or entry.error
+        elif len(self.noted) < _MOST_REASONS:
+            self.noted.add(entry.reason)
+            logs = rank == ranks_in(entry.asked)[0]
+            unread.note(entry.reason, entry.error, logs, bool(entry.skipped >> rank & 1))
         if space:
             space.fail(entry.error)
         if self.quiet or rank != ranks_in(entry.asked)[0]:

@@ -15,6 +15,7 @@ from kvstore_hvd import _native
 from kvstore_hvd.errors import CollectiveError
 
 _PUMP_SECONDS = 0.001
+_MEETING_SECONDS = 0.01
 _LIVELY_SECONDS = 0.05  # one question is often followed by another
 
 
@@ -95,6 +96,13 @@ class Mail:
         if question and (request := self.send(sender, "answer", answer, question)):
             self._answering.append(request)
             self._lively_until = time.monotonic() + _LIVELY_SECONDS
+
+    def meet(self) -> None:
+        """All ranks call this. It has no limit, so the watchdog must be running."""
+        barrier, pause = self._comm.Ibarrier(), _PUMP_SECONDS / 10
+        while not barrier.Test():
+            time.sleep(pause)
+            pause = min(1.2 * pause, _MEETING_SECONDS)
 
     def close(self, seconds: float) -> bool:
         """All ranks call this. Returns whether all did in time, with every message delivered."""

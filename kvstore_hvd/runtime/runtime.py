@@ -151,8 +151,8 @@ class Runtime:
             "kept_waiting_seconds": [late.get(rank, math.nan) for rank in range(self.size)],
         }
 
-    def shutdown(self) -> None:
-        """Finishes what is pending, and returns once every rank has called this."""
+    def finish(self) -> None:
+        """Finishes what is pending, and returns once every rank has called this. `close` must follow."""
         if self.settings.summary and self.rank == 0:
             print(summary.report(self.stats()), file=sys.stderr, flush=True)
         for coordinator in self.coordinators:
@@ -161,6 +161,12 @@ class Runtime:
             coordinator.await_end()
         self._leftovers.share()
         self.fatal_report.close()
+        for space in list(self._spaces.values()):
+            space.failure = space.failure or f"{space.label} ended with hvd.shutdown(). Make a new one."
+
+    def close(self) -> None:
+        """Until every rank has called this, one that freezes is still noticed."""
+        self.mail.meet()
         self.watchdog.stop()
         self.timeline.flush()
         if not self.mail.close(self.watchdog.frozen_seconds + 1):
@@ -169,5 +175,3 @@ class Runtime:
         self.timeline.close()
         if not self.fatal_report.has_begun:
             self._leftovers.report()
-        for space in list(self._spaces.values()):
-            space.failure = space.failure or f"{space.label} ended with hvd.shutdown(). Make a new one."

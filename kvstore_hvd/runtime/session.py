@@ -66,7 +66,7 @@ def start(comm: Any = None) -> Runtime:
             from kvstore_hvd.runtime.runtime import Runtime
 
             failures = Failures()
-            bootstrap.start_mpi(Endings(lambda: runtime, stop, failures), settle)
+            bootstrap.start_mpi(Endings(lambda: runtime, _finish, failures), settle)
             _replace(Runtime(comm, failures))
         return current()
 
@@ -76,8 +76,16 @@ def settle() -> None:
         settler()
 
 
-def stop() -> Runtime | None:
-    """Shut the runtime down, if there is one in this process, and return it."""
+def stop() -> None:
+    """Shut the runtime down, if there is one in this process."""
+    if ending := _finish():
+        from kvstore_hvd.process import exits
+
+        ending.close()
+        exits.remove()
+
+
+def _finish() -> Runtime | None:
     if _native.in_forked_child():
         return None
     with _lock:
@@ -85,7 +93,7 @@ def stop() -> Runtime | None:
         if ending is not None:
             _show_exception_in_progress(ending)
             settle()
-            ending.shutdown()
+            ending.finish()
             _replace(None)
         return ending
 

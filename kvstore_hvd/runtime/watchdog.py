@@ -13,19 +13,19 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from kvstore_hvd.control.causes import Ending
+from kvstore_hvd.control.causes import Ending, gist_of
 from kvstore_hvd.control.operation import Kind, decode_signature
 from kvstore_hvd.control.stalls import Status, Waiting, describe_stall
 from kvstore_hvd.log import insist
+from kvstore_hvd.process import exits, keeper
 from kvstore_hvd.process.abort import abort_job
 from kvstore_hvd.process.signals import SignalWatch
 from kvstore_hvd.runtime.coordinator import Coordinator
 from kvstore_hvd.runtime.fatal_report import FatalReport
 from kvstore_hvd.runtime.mail import Mail
 from kvstore_hvd.runtime.timeline import Timeline
-from kvstore_hvd.settings import Settings
+from kvstore_hvd.settings import FROZEN_SECONDS, Settings
 
-FROZEN_SECONDS = 600.0  # unless a stall shutdown time is set
 _TICK_SECONDS = 0.1
 _ANSWER_SECONDS = 1.0
 _BLOCKED_SECONDS = 1.0
@@ -68,6 +68,8 @@ class Watchdog:
 
     def end_job(self, message: str, status: int = 1) -> NoReturn:
         try:
+            time.sleep(exits.grace_left() if status == 1 else 0)  # this or another rank may be saving
+            keeper.tell("failing", status, f"rank {self._mail.rank} says: {gist_of(message)}")
             self._fatal_report.give(Ending(message))
         finally:
             abort_job(status)
@@ -87,6 +89,7 @@ class Watchdog:
                 self._check_neighbour(now)
                 self._check_signals(now, longest)
                 self._check_stall(now, longest)
+                exits.check_script()
                 for coordinator in self._coordinators:
                     if fault := coordinator.executor.fault():
                         self.end_job(fault)

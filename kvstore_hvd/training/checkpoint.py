@@ -96,6 +96,7 @@ class Checkpoint:
         return self._stopping
 
     def _share_news(self) -> None:
+        signals.catch_stop_requests()  # again, if the job has been shut down and started since
         failure = self._write_failure
         # Not behind the step's gradients.
         ranks = global_process_set.communicator.express

@@ -1,6 +1,6 @@
 """Exchanges that fail on MXNet arrays, and Trainers whose ranks differ."""
 
-from support.faults import MXNET, check, run_script, under_both_mpis
+from support.faults import LEAN_MXNET, MXNET, check, run_script, under_both_mpis
 from support.jobs import TESTS
 
 SCRIPTS = TESTS / "faults" / "scripts"
@@ -8,7 +8,7 @@ SCRIPTS = TESTS / "faults" / "scripts"
 
 @under_both_mpis
 def test_failures_reach_every_rank_and_stick_to_their_store_or_trainer(mpi):
-    job = run_script(mpi, (SCRIPTS / "failed_exchanges.py").read_text(), prelude="")
+    job = run_script(mpi, (SCRIPTS / "failed_exchanges.py").read_text(), prelude=LEAN_MXNET)
     causes = ("'upstream'[^\n]*on rank 1", "'uneven'[^\n]*shape", "parameter 'broken_weight'[^\n]*on rank 1")
     logged = [rf"rank 0\] ERROR: [^\n]*{cause}" for cause in causes]
     ending = "raised an exception.*accepts no more calls.*raised on rank 1:.*scale parameter"
@@ -36,5 +36,5 @@ def test_a_trainer_with_uneven_data_ends_the_job(mpi):
 
 @under_both_mpis
 def test_replicas_stay_equal_with_other_orders_and_other_stale_gradients(mpi):
-    job = run_script(mpi, (SCRIPTS / "unlike_ranks.py").read_text(), prelude="")
+    job = run_script(mpi, (SCRIPTS / "unlike_ranks.py").read_text(), prelude=LEAN_MXNET)
     check(job, "(the weights are right.*){2}", fails=False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.faults import MXNET, check, run_script, under_both_mpis
+from support.faults import MXNET, check, for_each_under_both_mpis, run_script, under_both_mpis
 
 HISTORY = r"Last operations of ranks 0, 1:\n  allreduce of tensor 'first', 32 bytes"
 
@@ -26,20 +26,24 @@ def test_an_exception_is_shown_with_its_rank_and_the_last_operations(mpi):
     check(job, f"{traceback}.*{HISTORY}\nThe cause: rank 1 raised[^\n]*\nKeyError", fails=1, within=5)
 
 
-@pytest.mark.parametrize(
-    ("action", "ending", "message", "status"),
-    [
-        ("return 4", "sys.exit(main())", "rank 1 exits with status 4", 4),
-        ("raise SystemExit(3)", "main()", "rank 1 exits with status 3", 3),
-        ("sys.exit('no data')", "main()", "rank 1 exits with status 'no data'", 1),
-        ("1 / 0", "sys.excepthook = sys.__excepthook__\nmain()", "rank 1 raised ZeroDivisionError", 1),
-    ],
-    ids=["sys.exit(main())", "SystemExit", "with a message", "own hook"],
-)
-@under_both_mpis
-def test_an_exit_ends_the_job_with_its_status(mpi, action, ending, message, status):
+EXITS = [
+    ("return 4", "sys.exit(main())", "rank 1 exits with status 4", 4),
+    ("exit('no data')", "main()", "rank 1 exits with status 'no data'", 1),
+    ("1 / 0", "sys.excepthook = sys.__excepthook__\nmain()", "rank 1 raised ZeroDivisionError", 1),
+]
+
+
+@for_each_under_both_mpis(EXITS)
+def test_an_exit_ends_the_job_with_its_status(mpi, case):
+    action, ending, message, status = case
     job = run_script(mpi, rank_1_does(action) + ending)
     check(job, f"{message}.*{HISTORY}\nThe cause: {message}", fails=status, within=5)
+
+
+@under_both_mpis
+def test_without_hvdrun_a_raised_system_exit_ends_the_job_at_the_next_exchange(mpi):
+    job = run_script(mpi, rank_1_does("raise SystemExit(3)") + "main()")
+    check(job, "rank 1 finished without it", fails=True, within=5)
 
 
 @pytest.mark.parametrize("action", ["os._exit(5)", "os.kill(os.getpid(), signal.SIGKILL)"])
@@ -69,6 +73,10 @@ def test_what_is_caught_ends_nothing(mpi):
         sys.exit(3)
     except SystemExit as request:
         assert request.code == 3
+    try:
+        raise KeyError("harmless")
+    except KeyError:
+        sys.excepthook(*sys.exc_info())
     thread = threading.Thread(target=sys.exit, args=[4])
     thread.start()
     thread.join()
@@ -76,7 +84,7 @@ def test_what_is_caught_ends_nothing(mpi):
     sys.exit(0)
     """
     job = run_script(mpi, code)
-    check(job, fails=False)
+    check(job, "KeyError: .harmless", fails=False)
     assert "kvstore_hvd" not in job.output
 
 

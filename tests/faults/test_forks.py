@@ -1,6 +1,6 @@
 """Forks while work is pending and a peer is late."""
 
-from support.faults import MXNET, check, run_script, under_both_mpis
+from support.faults import LEAN_MXNET, MXNET, check, run_script, under_both_mpis
 from support.jobs import TESTS
 
 FORKS = (TESTS / "faults" / "scripts" / "forks.py").read_text()
@@ -8,7 +8,7 @@ FORKS = (TESTS / "faults" / "scripts" / "forks.py").read_text()
 
 @under_both_mpis
 def test_every_kind_of_fork_with_engine_ops_pending(mpi):
-    job = run_script(mpi, FORKS, prelude="")
+    job = run_script(mpi, FORKS, prelude=LEAN_MXNET)
     check(job, "rank 0 is done", "rank 1 is done", "ValueError: only the child fails", fails=False)
     assert "Ending the job" not in job.output
 

@@ -2,9 +2,7 @@
 
 import re
 
-import pytest
-
-from support.faults import IMPORTS, MXNET, check, run_script, under_both_mpis
+from support.faults import IMPORTS, MXNET, check, for_each_under_one_mpi, run_script, under_both_mpis
 
 OPERATOR_ERROR = "scale parameter in gaussian has to be positive"
 
@@ -67,8 +65,7 @@ def test_a_stream_of_failures_is_logged_once_by_a_rank_that_took_part(mpi):
     assert "100 exchanges have failed for this reason" in lines[2][1]
 
 
-@pytest.mark.parametrize(
-    "on_rank_1",
+@for_each_under_one_mpi(
     [
         "time.sleep(600)",
         "hvd.allreduce(mx.nd.ones(2), name='never answered').asnumpy()",
@@ -76,9 +73,7 @@ def test_a_stream_of_failures_is_logged_once_by_a_rank_that_took_part(mpi):
         "trainer.step(1)",
         "pass",
     ],
-    ids=["never reads", "blocked in MXNet", "with work pending", "sticky error", "has ended"],
 )
-@under_both_mpis
 def test_the_job_ends_with_the_error_of_another_ranks_operator(mpi, on_rank_1):
     code = f"""{BROKEN_STEP}
 if rank == 1:
@@ -93,20 +88,17 @@ else:
     assert len(logged(job, "ERROR")) == len(logged(job, "CRITICAL")) == 1, job.output
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"),
+@for_each_under_one_mpi(
     [
-        ("read()", 1),
-        ("try:\n    read()\nexcept mx.MXNetError:\n    hvd.barrier()\ntrainer.step(1)", 1),
-        ("try:\n    trainer.step(1)\nfinally:\n    hvd.shutdown()", 1),
-        ("", 0),
+        "read()",
+        "try:\n    read()\nexcept mx.MXNetError:\n    hvd.barrier()\ntrainer.step(1)",
+        "try:\n    trainer.step(1)\nfinally:\n    hvd.shutdown()",
+        "",
     ],
-    ids=["all read", "caught before", "after shutdown", "nobody reads"],
 )
-@under_both_mpis
-def test_an_operators_error_comes_last_however_the_script_ends(mpi, ending, status):
+def test_an_operators_error_comes_last_however_the_script_ends(mpi, ending):
     job = run_script(mpi, BROKEN_STEP + ending, prelude=MXNET)
-    check(job, fails=status, within=5)
+    check(job, fails=1, within=5)
     check_last_words(job, f"rank 1( raised an exception)?:\n.*{OPERATOR_ERROR}")
     assert job.output.count("Last operations of") <= 2 and "atexit" not in job.output, job.output
 

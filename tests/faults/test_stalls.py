@@ -6,9 +6,15 @@ import signal
 import time
 from pathlib import Path
 
-import pytest
-
-from support.faults import IMPORTS, check, marks, run_script, start_script, under_both_mpis
+from support.faults import (
+    IMPORTS,
+    check,
+    for_each_under_both_mpis,
+    marks,
+    run_script,
+    start_script,
+    under_both_mpis,
+)
 
 WARN = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1}
 END = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 3}
@@ -27,18 +33,16 @@ def load_batch():
 """
 
 
-@pytest.mark.parametrize(
-    ("late_step", "options"),
+@for_each_under_both_mpis(
     [
         (0, {"env": WARN}),
         (3, {"env": WARN}),
         (3, {"env": {**WARN, "HOROVOD_TWO_STAGE_LOOP": 1}, "hosts": (1, 2)}),
         (3, {"env": {**WARN, "HOROVOD_FIXED_PAYLOAD": 2}}),
     ],
-    ids=["new", "cached", "two-stage", "fixed payload"],
 )
-@under_both_mpis
-def test_a_late_rank_is_named_with_its_stack_and_the_job_goes_on(mpi, late_step, options):
+def test_a_late_rank_is_named_with_its_stack_and_the_job_goes_on(mpi, case):
+    late_step, options = case
     code = f"""{LATE}
 for step in range(5):
     if step == {late_step} and rank == 2:
@@ -100,9 +104,9 @@ handle.wait()
 """
 
 
-@pytest.mark.parametrize(("frozen", "shared_memory"), [(0, 1), (1, 0)])
-@under_both_mpis
-def test_a_rank_that_freezes_in_a_reduction_is_named(mpi, frozen, shared_memory):
+@for_each_under_both_mpis([(0, 1), (1, 0)])
+def test_a_rank_that_freezes_in_a_reduction_is_named(mpi, case):
+    frozen, shared_memory = case
     env = WARN | END | {"KVSTORE_HVD_SHARED_MEMORY": shared_memory}
     check(
         run_script(mpi, FREEZE_IN_A_REDUCTION.format(frozen=frozen), env=env),

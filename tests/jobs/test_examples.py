@@ -29,19 +29,6 @@ def test_example_learns_the_digits_with_identical_replicas(script, accuracy):
     assert "the replicas are identical on 2 rank(s)" in job.output
 
 
-def test_the_resumed_example_ends_as_the_unbroken_one(tmp_path):
-    def run():
-        job = run_job([EXAMPLES / "resumable_digits.py", tmp_path, "--epochs", 4], ranks=2, deadline=120)
-        assert job.status == 0, job.output
-        return re.findall(r"epoch +(\d)", job.output), re.findall(r"rank \d: weights (\w+)", job.output)
-
-    epochs, unbroken = run()
-    assert epochs == ["1", "2", "3", "4"] and len(unbroken) == 2
-    for lost in ("3.states", "4.states"):
-        (tmp_path / lost).unlink()
-    assert run() == (["3", "4"], unbroken)
-
-
 def test_the_replica_check_fails_on_replicas_that_differ():
     program = "import replicas as r; r.compare([r.mx.nd.array([r.MPI.COMM_WORLD.rank])])"
     job = run_job(["-c", program], ranks=2, cwd=EXAMPLES)

@@ -27,5 +27,5 @@ SHARDED = {"KVSTORE_HVD_SHARD_OPTIMIZER": 1}
 
 test_fused_on_two_ranks = Suite(["test_fused.py"], 2)
 test_fused_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 1), without="clipped")
-test_sharded_on_three_ranks = Suite(["test_fused.py"], 3, env=SHARDED)
+test_sharded_on_three_ranks = Suite(["test_fused.py", "test_checkpoint.py"], 3, env=SHARDED)
 test_sharded_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 2), without="are_mxnets", env=SHARDED)

@@ -185,7 +185,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(folder, number):
     heard = []
     before = signal.signal(number, lambda *_: heard.append(RANK))
     checkpoint = hvd.Checkpoint(folder, Vector(0))
-    with mock.patch.dict(signals._came_at, clear=True):
+    with mock.patch.dict(signals._came_at, clear=True), mock.patch.object(signals, "_acknowledged_at", None):
         answers = []
         for step in range(4):
             if step == 2 and RANK == SIZE - 1:

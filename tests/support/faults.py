@@ -2,14 +2,16 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import re
+import sys
 import tempfile
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support.jobs import MPIS, start_job
+from support.jobs import MPIS, start_hvdrun, start_job
 
 IMPORTS = """\
 import os, signal, sys, time
@@ -27,7 +29,9 @@ rank, size = hvd.rank(), hvd.size()
 own, total = np.full(4, rank + 1.0), size * (size + 1) / 2
 hvd.allreduce(own, name="first")
 """
-MXNET = f"import mxnet as mx\n{NUMPY}"
+# MXNet imports these if it can, which doubles the time that it takes to load.
+LEAN_MXNET = "import sys\nsys.modules.update(sklearn=None, scipy=None)\nimport mxnet as mx\n"
+MXNET = f"{LEAN_MXNET}{NUMPY}"
 MOST_STRETCH = 2  # of a time limit, on a crowded machine
 
 
@@ -35,6 +39,26 @@ def side_by_side(function, cases, at_once=None):
     """These jobs mostly sleep, so several can share the cores."""
     with ThreadPoolExecutor(at_once or len(cases)) as pool:
         return list(pool.map(function, cases))
+
+
+def for_each_under_both_mpis(cases):
+    """Runs `test(mpi, case)` for all, several at a time."""
+    return _for_each([(mpi, case) for case in cases for mpi in MPIS], at_once=6)
+
+
+def for_each_under_one_mpi(cases):
+    """Likewise, with the MPIs taking turns: for jobs that load MXNet, about what MPI has no part in."""
+    return _for_each(list(zip(itertools.cycle(MPIS), cases)), at_once=2)
+
+
+def _for_each(pairs, at_once):
+    def decorate(test):
+        def all_cases():
+            side_by_side(lambda pair: test(*pair), pairs, at_once)
+
+        return all_cases
+
+    return decorate
 
 
 def under_both_mpis(test):
@@ -48,10 +72,16 @@ def under_both_mpis(test):
 
 
 @contextlib.contextmanager
-def start_script(mpi, code, ranks=2, *, prelude=NUMPY, deadline=180, **options):
+def start_script(mpi, code, ranks=2, *, prelude=NUMPY, deadline=180, hvdrun=None, **options):
+    """With a list of flags as `hvdrun`, that starts it rather than mpiexec."""
     with tempfile.TemporaryDirectory(prefix="fault-") as folder:
         Path(folder, "script.py").write_text(prelude + textwrap.dedent(code))
-        with start_job(["script.py"], ranks, mpi=mpi, cwd=folder, deadline=deadline, **options) as job:
+        options.update(mpi=mpi, cwd=folder, deadline=deadline)
+        command = ["-np", ranks, *(hvdrun or ()), sys.executable, "script.py"]
+        start = (
+            start_job(["script.py"], ranks, **options) if hvdrun is None else start_hvdrun(command, **options)
+        )
+        with start as job:
             yield job
 
 

@@ -1,0 +1,161 @@
+"""The keeper: a small process that is a rank's parent, and sees what a dead or frozen rank cannot say.
+
+It reports to hvdrun in marked lines of its standard error, which mpiexec carries anyway. The rank writes
+it notes through a pipe. This file runs as a script, with only the standard library.
+
+    alive       a heartbeat
+    joined      the rank has started the job; `finishing` when its script ends, and `left` when the job has
+    terminated  the grace period has begun
+    failing     the rank is about to end the job, for this reason
+    cramped     it has failed for want of shared memory
+    ended       the rank's process has ended, with this status
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+
+MARK = "\x1ehvdrun"
+TIMES = "KVSTORE_HVD_KEEPER_TIMES"  # seconds: between heartbeats, of a frozen rank, and of grace
+# On a SIGTERM, Open MPI's launcher kills its ranks within a second. This one it only passes on.
+OPEN_MPI_TERMINATE = signal.SIGURG
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, OPEN_MPI_TERMINATE)
+
+SHARED_MEMORY = "/dev/shm"
+_MPI_SEGMENTS = ("mpich_shm", "mpich_vci", "sm_segment", "vader_segment")
+_FULL_BYTES = 1 << 20
+_FORWARDING_SECONDS = 0.2
+
+
+class Keeper:
+    def __init__(self, child: int, notes: int) -> None:
+        self._child, self._notes = child, notes
+        self._rank = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or "0"
+        self._name = f"rank {self._rank} on {os.uname()[1]}"
+        self._hydra = int(os.environ.get("PMI_FD", -1))
+        self._beat, self._frozen, self._grace = map(float, os.environ.get(TIMES, "10 inf 0").split())
+        self._started = time.time()
+        self._in_job = self._has_joined = False
+        self._grace_ends = 0.0
+        self._signals, wake_up = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wake_up)
+        # mpiexec signals the whole process group, so the command gets these without our help.
+        for number in _SIGNALS:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def keep(self) -> int:
+        status, what = self._await_end()
+        if self._in_job and not status:
+            status, what = 1, "ended with status 0 in the middle of the job"
+        if status and shared_memory_is_full() and (status == 128 + signal.SIGBUS or not self._has_joined):
+            size = os.statvfs(SHARED_MEMORY)
+            what += (
+                f": {SHARED_MEMORY} ({size.f_blocks * size.f_frsize >> 20} MiB) is too small for MPI itself."
+                " Enlarge it (in Docker, with --shm-size=1g), or start fewer ranks on each host"
+            )
+            self._report("cramped", status, f"{self._name} {what}")
+            remove_mpi_segments(self._started - 1, os.getppid())
+        self._report("ended", status, f"{self._name} {what}")
+        if status:
+            # Our exit would end the job. hvdrun does that once all ranks have ended.
+            while (left := self._grace_ends - time.monotonic()) > 0:
+                self._wait(left)
+            # An abort drops the output that is still on its way, and that is the traceback.
+            time.sleep(_FORWARDING_SECONDS)
+            # MPICH would wait for ever for a rank that failed before MPI_Init. After MPI_Finalize this fails.
+            with contextlib.suppress(OSError):
+                os.write(self._hydra, f"cmd=abort exitcode={status}\n".encode())
+        return status
+
+    def _await_end(self) -> tuple[int, str]:
+        beat_at, stopped_for, is_stopped = 0.0, 0.0, False
+        while True:
+            if (now := time.monotonic()) >= beat_at:
+                beat_at = now + self._beat
+                self._report("alive")
+            pid, state = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if pid and (os.WIFSTOPPED(state) or os.WIFCONTINUED(state)):
+                is_stopped, stopped_for = os.WIFSTOPPED(state), 0.0
+            elif pid:
+                self._wait(0)
+                status = os.waitstatus_to_exitcode(state)
+                if status < 0:
+                    return 128 - status, f"was ended by signal {-status} ({signal.strsignal(-status)})"
+                return status, f"exited with status {status}"
+            if stopped_for > self._frozen:
+                os.kill(self._child, signal.SIGKILL)
+                return 1, f"has been frozen for {stopped_for:.0f} s"
+            self._wait(min(beat_at - now, 0.5 if is_stopped else self._beat))
+            # If the whole job was suspended, the time that we slept through is nobody's fault.
+            stopped_for += min(time.monotonic() - now, 1.0) * is_stopped
+
+    def _wait(self, seconds: float) -> None:
+        sources = [self._signals, self._notes] if self._notes >= 0 else [self._signals]
+        ready = select.select(sources, [], [], seconds)[0]
+        for number in os.read(self._signals, 256) if self._signals in ready else b"":
+            self._on_signal(number)
+        if self._notes in ready:
+            notes = os.read(self._notes, 1 << 16)
+            self._notes = self._notes if notes else -1
+            for note in notes.decode(errors="replace").splitlines():
+                kind, status, text = note.split(" ", 2)
+                self._in_job = kind == "joined" or (self._in_job and kind != "left")
+                self._has_joined |= kind == "joined"
+                self._report(kind, int(status), text)
+
+    def _on_signal(self, number: int) -> None:
+        if number == (signal.SIGTERM if self._hydra >= 0 else OPEN_MPI_TERMINATE) and not self._grace_ends:
+            self._grace_ends = time.monotonic() + self._grace
+            self._report("terminated")
+            if number != signal.SIGTERM:
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                os.kill(0 if os.getpgrp() == os.getpid() else self._child, signal.SIGTERM)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the next is mpiexec's, which ends the job
+
+    def _report(self, kind: str, status: int = 0, text: str = "") -> None:
+        if TIMES in os.environ:
+            with contextlib.suppress(OSError):
+                os.write(2, f"{MARK} {self._rank} {kind} {status} {text}\n".encode(errors="replace"))
+
+
+def shared_memory_is_full() -> bool:
+    try:
+        size = os.statvfs(SHARED_MEMORY)
+    except OSError:
+        return False
+    return size.f_blocks > 0 and size.f_bavail * size.f_frsize < _FULL_BYTES
+
+
+def remove_mpi_segments(since: float, launcher: int) -> None:
+    """Those that are this new, and that no process uses but the launcher's descendants."""
+    parents, maps = {}, {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, IndexError):
+            parents[pid] = parent_of(pid)
+            with open(f"/proc/{pid}/maps", errors="replace") as file:
+                maps[pid] = "".join(line for line in file if SHARED_MEMORY in line)
+
+    def is_ours(pid: int) -> bool:
+        return pid == launcher or (pid in parents and is_ours(parents[pid]))
+
+    in_use = "".join(text for pid, text in maps.items() if not is_ours(pid))
+    for entry in os.scandir(SHARED_MEMORY):
+        with contextlib.suppress(OSError):
+            is_new = entry.stat().st_uid == os.getuid() and entry.stat().st_ctime >= since
+            if entry.name.startswith(_MPI_SEGMENTS) and is_new and entry.path not in in_use:
+                os.unlink(entry.path)
+
+
+def parent_of(pid: int) -> int:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[1])  # pid (any name) state parent ...
+
+
+if __name__ == "__main__":
+    sys.exit(Keeper(*map(int, sys.argv[1:])).keep())

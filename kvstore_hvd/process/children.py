@@ -1,0 +1,40 @@
+"""Makes a program that a running rank starts a job of one. It inherits the variables that name that rank."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+
+_MARK = "KVSTORE_HVD_TAKEN_RANK"
+_OF_THE_PARENT = re.compile(
+    r"(PMI|PMIX|PRTE|HYDI)_.*|MPI_LOCAL.*|SLURM_STEP.*|OMPI_(?!MCA_).*|OMPI_MCA_(ess|orte|pmix|num_procs).*"
+    r"|KVSTORE_HVD_(TAKEN_RANK|KEEPER)|HOROVOD_(TIMELINE|AUTOTUNE_LOG)|DDL_OPTIONS"
+)
+
+
+def mark_rank_as_taken() -> None:
+    """The variables stay, as scripts and their workers read them."""
+    if any(name.startswith(("PMI_", "PMIX_")) for name in os.environ):
+        os.environ[_MARK] = f"{_socket()} {_job()}"
+
+
+def leave_parents_job() -> None:
+    """Call this before MPI starts. The ranks of a launcher that a rank has started are left alone."""
+    socket, _, job = os.environ.get(_MARK, "").partition(" ")
+    if socket and job == _job() and _socket() in (socket, "closed"):
+        for name in filter(_OF_THE_PARENT.fullmatch, list(os.environ)):
+            del os.environ[name]
+
+
+def _job() -> str:
+    return " ".join(os.environ.get(name, "-") for name in ("PMIX_NAMESPACE", "PMI_PORT", "SLURM_STEP_ID"))
+
+
+def _socket() -> str:
+    """MPICH's launcher names no job, but has a socket for each rank."""
+    try:
+        file = os.fstat(int(os.environ["PMI_FD"]))
+    except (KeyError, ValueError, OSError):
+        return "closed"
+    return str(file.st_ino) if stat.S_ISSOCK(file.st_mode) else "closed"

@@ -1,0 +1,200 @@
+"""hvdrun starts a failed job again, and checkpoints bring it to the unbroken run's end."""
+
+import contextlib
+import itertools
+import os
+import random
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+from kvstore_hvd.training.checkpoint_folder import CheckpointFolder
+from support.faults import IMPORTS, check, run_script, side_by_side, start_script, under_both_mpis
+from support.hosts import Hosts
+from support.jobs import TESTS, run_hvdrun, start_hvdrun
+
+EXAMPLE = TESTS.parent / "examples" / "resumable_digits.py"
+NO_PAUSE = {"KVSTORE_HVD_RESTART_PAUSE_SECONDS": 0.001}
+ATTEMPT = "attempt = int(os.environ['KVSTORE_HVD_ATTEMPT'])\n"
+
+
+@under_both_mpis
+def test_a_crash_and_a_frozen_rank_are_followed_by_further_attempts_until_none_is_left(mpi):
+    code = f"""{ATTEMPT}
+if rank == 1:
+    [lambda: 1 / 0, lambda: os.kill(os.getpid(), signal.SIGSTOP), lambda: sys.exit(9)][attempt - 1]()
+time.sleep(600)
+"""
+    env = {"KVSTORE_HVD_RESTART_PAUSE_SECONDS": 0.1, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}
+    check(
+        run_script(mpi, code, hvdrun=["--max-restarts", 2], env=env),
+        r"attempt 1 of 3 failed: rank 1 raised ZeroDivisionError: division by zero\. Restarting in 0\.1 s\n",
+        r"attempt 2 of 3 failed: [^\n]*from rank 1[^\n]*frozen[^\n]*Restarting in 0\.2 s\n",
+        r"attempt 3 of 3 failed: rank 1 exits with status 9\n$",
+        fails=9,
+    )
+
+
+@under_both_mpis
+def test_no_restart_follows_ctrl_c_or_a_bad_flag(mpi):
+    flags = ["-np", "1", "--max-restarts", "3"]
+    with start_hvdrun([*flags, "sh", "-c", "echo ready; sleep 100"], mpi=mpi) as running:
+        running.wait_for("ready")
+        os.kill(running.pid, signal.SIGINT)
+        jobs = [running.finish()]
+    jobs.append(run_hvdrun([*flags, "--mpi-args=--no-such-option", "true"], mpi=mpi))
+    jobs.append(run_hvdrun([*flags, sys.executable, "-m", "timeit", "--no-such-option"], mpi=mpi))
+    assert [jobs[0].status, jobs[2].status] == [130, 2] and jobs[1].status
+    assert not any("Restarting" in job.output for job in jobs), jobs
+
+
+@under_both_mpis
+def test_the_job_goes_on_without_a_host_that_is_cut_off_and_ends_without_the_last(mpi, tmp_path):
+    code = f"""{ATTEMPT}
+checkpoint = hvd.Checkpoint("runs")
+say("attempt", attempt, "of", size, "ranks has", checkpoint.restore())
+checkpoint.save(sum=hvd.allreduce(own, op=hvd.Sum)[0])
+checkpoint.wait()
+say("saved")
+while True:
+    hvd.allreduce(own)
+    time.sleep(0.05)
+"""
+    listing = tmp_path / mpi
+    flags = ["--min-np", 2, "--max-restarts", 1, "--slots-per-host", 2]
+    flags += ["--host-discovery-script", f"cat {listing}"]
+    env = NO_PAUSE | {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}
+    with Hosts((1, 2)) as hosts:
+        listing.write_text(f"{hosts.names[1]}\n{hosts.names[0]}:1\n")
+        with start_script(mpi, code, 3, hvdrun=flags, hosts=hosts, env=env) as job:
+            job.wait_for("saved", 3)
+            listing.write_text(hosts.names[1])
+            hosts.cut_off(0)
+            job.wait_for("saved", 3 + 2)
+            hosts.cut_off(1)
+            ended = job.finish()
+    assert ended.status == 1, ended.output
+    for pattern in (
+        r"attempt 1 of 2 failed: [^\n]*rank 2[^\n]*cut off",
+        "attempt 2 of 2 ranks has {'sum': 6.0}",
+        r"attempt 2 of 2 failed: the host of rank \d is frozen or cut off",
+    ):
+        assert re.search(pattern, ended.output), ended.output
+
+
+@under_both_mpis
+def test_a_dev_shm_that_is_too_small_for_mpi_is_named_and_left_empty(mpi):
+    # A private /dev/shm needs no rights beyond a user namespace.
+    launch = f'{sys.executable} -m kvstore_hvd.launcher -np 2 --max-restarts 1 {sys.executable} -c "$0"'
+    script = (
+        f'mount -t tmpfs -o size=64k tmpfs /dev/shm && {launch}; echo "status $?, left: [$(ls /dev/shm)]"'
+    )
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        f"{IMPORTS}hvd.init(); hvd.barrier()",
+    ]
+    job = run_script(None, f"os.execvp('unshare', {command!r})", prelude=IMPORTS, library=mpi)
+    # Open MPI goes on over TCP.
+    outcome = (
+        r"too small for MPI itself.*--shm-size.*Not restarting.*status 1\d*" if mpi == "mpich" else "status 0"
+    )
+    check(job, rf"{outcome}, left: \[\]", fails=False)
+
+
+def test_a_kill_at_any_call_of_a_write_leaves_the_last_or_the_new_checkpoint(tmp_path):
+    def write(step):
+        CheckpointFolder(tmp_path, keep=1).write({"step": step}, dict.fromkeys("ab", bytes([step]) * 9999))
+
+    def write_until(step, last_call):
+        calls = itertools.count()
+        sys.setprofile(lambda _, event, __: event == "c_call" and next(calls) == last_call and os._exit(9))
+        write(step)
+
+    write(last := 0)
+    survivors = set()
+    for last_call in itertools.count(0, 7):
+        if not (child := os.fork()):
+            with contextlib.suppress(Exception):
+                write_until(last + 1, last_call)
+                os._exit(0)
+            os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        with mock.patch("kvstore_hvd.log.logger.warning", side_effect=AssertionError):
+            _, manifest, files = CheckpointFolder(tmp_path, keep=1).read_newest()
+        assert files == dict.fromkeys("ab", bytes([manifest["step"]]) * 9999) and status != 1
+        survivors.add((status, manifest["step"] - last))
+        if not status:
+            break
+        write(last := 0)
+    assert survivors == {(9, 0), (9, 1), (0, 1)} and len(os.listdir(tmp_path)) == 1
+
+
+def ranks_of(folder):
+    found = []
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            words = command.read_bytes().split(b"\0")
+            if os.fsencode(folder) in words and words[1].endswith(b"runner.py"):
+                found.append(int(command.parent.name))
+    return found
+
+
+def test_the_example_ends_with_the_unbroken_runs_weights_after_20_kills_and_a_pre_emption(tmp_path):
+    # The same digits, without importing scikit-learn and SciPy, which would take half of each start.
+    digits = load_digits()
+    np.savez(tmp_path / "digits", images=digits.images, target=digits.target)
+    (tmp_path / "scipy.py").write_text("raise ImportError")
+    (tmp_path / "sklearn").mkdir()
+    (tmp_path / "sklearn" / "__init__.py").touch()
+    (tmp_path / "sklearn" / "datasets.py").write_text(
+        f"import numpy, types\ndigits = numpy.load('{tmp_path}/digits.npz')\n"
+        "load_digits = lambda: types.SimpleNamespace(**digits)"
+    )
+
+    def start(mpi, folder):
+        command = ["-np", 2, "--max-restarts", 20, sys.executable, EXAMPLE, tmp_path / folder, "--epochs", 100]
+        return start_hvdrun(command, mpi=mpi, env=NO_PAUSE | {"PYTHONPATH": tmp_path}, deadline=120)
+
+    def weights_at_the_end(job):
+        check(job.finish(), "identical on 2", fails=False)
+        return re.findall(r"rank \d: weights (\w+)", job.output)
+
+    def await_training(job, attempt):
+        def is_training():
+            attempts = job.output.split("Restarting")
+            return len(attempts) == attempt and "held-out" in attempts[-1]
+
+        job.wait_until(is_training, f"train in attempt {attempt}")
+        job.renew_deadline()
+        time.sleep(random.uniform(0, 0.04))
+
+    def run(case):
+        mpi, folder, kills = case
+        if folder == "pre-empted":
+            with start(mpi, folder) as job:
+                await_training(job, 1)
+                os.kill(job.pid, signal.SIGTERM)
+                check(job.finish(), fails=143)
+        with start(mpi, folder) as job:
+            for attempt in range(1, kills + 1):
+                await_training(job, attempt)
+                os.kill(random.choice(ranks_of(tmp_path / folder)), signal.SIGKILL)
+            weights = weights_at_the_end(job)
+            assert job.output.count("signal 9 (Killed). Restarting") == kills, job.output
+            assert job.output.count("held-out") <= 100 + 2 * kills, job.output
+            return weights
+
+    cases = [("mpich", "killed", 20), ("mpich", "unbroken", 0), ("openmpi", "pre-empted", 1)]
+    killed, unbroken, pre_empted = side_by_side(run, cases, at_once=2)
+    assert killed == unbroken == pre_empted and len(unbroken) == 2
