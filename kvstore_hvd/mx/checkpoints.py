@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import pickle
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +12,7 @@ import mxnet as mx
 import numpy as np
 
 from kvstore_hvd.log import logger
-from kvstore_hvd.mx import arrays, compat
+from kvstore_hvd.mx import arrays, compat, host_pickle
 from kvstore_hvd.mx.broadcasts import states_of
 from kvstore_hvd.mx.optimizer_states import OptimizerStates
 from kvstore_hvd.mx.store import Horovod
@@ -142,7 +141,7 @@ class _Optimizer(Saved):
         return {"states": content, "json": json.dumps(more).encode()}
 
     def read(self, files: dict[str, bytes]) -> Any:
-        more, (states, optimizer) = json.loads(files["json"]), pickle.loads(files["states"])
+        more, (states, optimizer) = json.loads(files["json"]), host_pickle.loads(files["states"])
         vars(optimizer).pop("parameter_names", None)
         table = Table([Parameter(name, list, slots=slots) for name, slots in more["indices"]])
         state = OptimizerStates(lambda: [SimpleNamespace(optimizer=optimizer, states=states)], table).state()

@@ -163,7 +163,17 @@ def test_the_example_ends_with_the_unbroken_runs_weights_after_20_kills_and_a_pr
     )
 
     def start(mpi, folder):
-        command = ["-np", 2, "--max-restarts", 20, sys.executable, EXAMPLE, tmp_path / folder, "--epochs", 100]
+        command = [
+            "-np",
+            2,
+            "--max-restarts",
+            20,
+            sys.executable,
+            EXAMPLE,
+            tmp_path / folder,
+            "--epochs",
+            100,
+        ]
         return start_hvdrun(command, mpi=mpi, env=NO_PAUSE | {"PYTHONPATH": tmp_path}, deadline=120)
 
     def weights_at_the_end(job):
