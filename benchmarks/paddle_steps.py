@@ -2,7 +2,8 @@
 
     make bench-paddle
 
-The three take turns in one job, on all ranks at once, so they share the machine's changes of speed.
+The three take turns in one job, on all ranks at once, so they share the machine's changes of speed. A time
+with an exchange is the median without one, plus the median of the differences within a turn.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import kvstore_hvd.paddle
 from support.paddle_gloo import start_gloo
 
 WORLD = MPI.COMM_WORLD
-BATCH, WARM_UP, STEPS_A_TURN = 32, 5, 5
+BATCH, WARM_UP, STEPS_A_TURN = 32, 5, 3
 WIDTHS = {"wide": [784, 1024, 1024, 1024, 1024, 10], "deep": [128] * 80 + [10]}
 OPTIMIZERS = {"Adam": paddle.optimizer.Adam, "momentum": paddle.optimizer.Momentum}
 WRAPPERS = [lambda net: net, paddle.DataParallel, kvstore_hvd.paddle.DataParallel]
@@ -50,7 +51,7 @@ def milliseconds(step, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--turns", type=int, default=20)
     turns = parser.parse_args().turns
     kvstore_hvd.init()
     start_gloo(WORLD)
@@ -65,7 +66,10 @@ def main():
             for step in steps:
                 milliseconds(step, WARM_UP)
             times = [[milliseconds(step, STEPS_A_TURN) for step in steps] for _ in range(turns)]
-            alone, theirs, ours = map(statistics.median, zip(*times))
+            alone = statistics.median(turn[0] for turn in times)
+            theirs, ours = (
+                alone + statistics.median(turn[side] - turn[0] for turn in times) for side in (1, 2)
+            )
             lines.append(
                 f"| {net}, {name} | {alone:.1f} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.2f}x "
                 f"| {(ours - alone) / (theirs - alone):.0%} |"

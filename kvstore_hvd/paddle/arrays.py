@@ -9,14 +9,12 @@ import paddle
 
 from kvstore_hvd.collectives import dlpack, paddle_tensors
 from kvstore_hvd.errors import CollectiveError
-from kvstore_hvd.paddle import compat
 from kvstore_hvd.training.arrays import DENSE, Arrays
 
 ARRAYS = cast(Arrays, sys.modules[__name__])
 
 error = CollectiveError
 rows_of, from_rows = paddle_tensors.rows_of, paddle_tensors.from_rows
-empty_like = compat.empty_like
 
 
 def describe(tensor: Any) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -43,15 +43,16 @@ def after_accumulation(weight: Any, callback: Callable[[], None]) -> None:
     weight._register_backward_hook(callback)
 
 
-def set_gradient(weight: Any, gradient: Any) -> None:
-    """`grad =` would copy it, and refuse another type or storage."""
-    weight.grad_ = gradient
-    weight._unset_fake_empty()  # or after clear_grad(), the next pass would replace it instead of adding
+def set_gradients(pairs: Iterable[tuple[Any, Any]]) -> None:
+    """`grad =` would copy each, and refuse another type or storage."""
+    assign = paddle.Tensor.grad_.__set__
+    for weight, gradient in pairs:
+        assign(weight, gradient)
+        weight._unset_fake_empty()  # or after clear_grad(), the next pass would replace it instead of adding
 
 
-def empty_like(tensor: Any) -> Any:
-    """The public function allocates on the current device, and takes twice as long."""
-    return paddle._C_ops.empty_like(tensor.detach(), tensor.dtype, tensor.place)
+# Takes a shape, a type and a device. The public function takes several times as long.
+empty = paddle._C_ops.empty
 
 
 def has_values(tensor: Any) -> bool:

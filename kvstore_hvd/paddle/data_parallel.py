@@ -110,23 +110,29 @@ def _tensors_in(value: Any) -> Iterator[Any]:
 
 def _on_gradient(reference: Callable[[], _Hooks | None], key: str) -> None:
     if hooks := reference():
-        hooks.on_gradient(key)
+        _backward.reached.add(hooks)
+        try:  # noqa: SIM105  # it runs for every parameter
+            hooks.replica.sums.written(hooks.by_key[key], hooks.exchanges and _backward.depth > 0)
+        except Exception:
+            pass  # Paddle would turn it into a SystemError. The bucket is tried again when backward ends.
 
 
 class _Hooks:
     """A backward pass exchanges if it is the first after a forward pass, or comes through one's outputs."""
 
+    exchanges: bool
+
     def __init__(self, layer: Any, exchange: Exchange, bucket_bytes: int | None) -> None:
         self._layer, contents = layer, Contents(layer)
-        self._weights, self._by_key = contents.weights, {each.key: each for each in contents.weights}
+        self._weights, self.by_key = contents.weights, {each.key: each for each in contents.weights}
         self._unhooked = {each.key: weight for each, weight in contents.weights.items()}
         gradients = Gradients(contents.weights)
         self.replica = EagerReplica(exchange, contents.table, gradients, bucket_bytes, contents.unsaved)
         self.number, self._forwards = next(_numbers), 0
         for older in _all_hooks:  # one that this replaces may be collected on some ranks only
-            older.stand_down()
+            older.exchanges = False
         _all_hooks.add(self)
-        self._exchanges = self.may_be_unused = False
+        self.exchanges = self.may_be_unused = False
         compat.wrap_backward(_around_backward)
         self._hook_trained()
 
@@ -134,7 +140,7 @@ class _Hooks:
         return None  # a copy of the model, such as one for averaged weights, is its rank's own
 
     def after_forward(self, outputs: Any, exchanges: bool, may_be_unused: bool) -> None:
-        self._exchanges, self.may_be_unused = exchanges, may_be_unused
+        self.exchanges, self.may_be_unused = exchanges, may_be_unused
         self._hook_trained()
         self._forwards += 1
         if self._forwards & (self._forwards - 1) == 0:
@@ -145,14 +151,11 @@ class _Hooks:
                 if not (output.stop_gradient or output.is_leaf):
                     output.register_hook(self._on_output)
 
-    def stand_down(self) -> None:
-        self._exchanges = False
-
     def close(self) -> bool:
         """Returns whether this pass exchanges. It may pass through a frozen model, as a GAN's does."""
-        exchanges = self._exchanges and not all(each.stop_gradient for each in self._weights.values())
+        exchanges = self.exchanges and not all(each.stop_gradient for each in self._weights.values())
         if exchanges:
-            self.stand_down()
+            self.exchanges = False
             self.replica.close()
         return exchanges
 
@@ -165,12 +168,8 @@ class _Hooks:
 
     def _on_output(self, _: Any) -> None:
         if _backward.depth:  # not so in paddle.grad()
-            self._exchanges = True
+            self.exchanges = True
             _backward.reached.add(self)
-
-    def on_gradient(self, key: str) -> None:
-        _backward.reached.add(self)
-        self.replica.sums.written(self._by_key[key], send=self._exchanges and _backward.depth > 0)
 
     def _look_for_new_parameters(self) -> None:
         known = set(map(id, self._weights.values()))

@@ -42,8 +42,21 @@ class Gradients:
                 dense = paddle.index_add(dense.astype(rows.dtype), ids, 0, rows).astype(form)
         return dense
 
+    def as_they_are(self, parameters: list[Parameter], form: str) -> list[Any] | None:
+        weights, dtype = self._weights, getattr(paddle, form)
+        own = [weights[each].grad for each in parameters]
+        plain = [g for g in own if g is not None and g.is_dense() and g.dtype is dtype and g.is_contiguous()]
+        return plain if len(plain) == len(own) else None
+
+    def layout(self, dense: list[Any]) -> Any:
+        return [each.shape for each in dense], dense[-1].dtype, dense[-1].place
+
+    def allocate(self, layout: Any) -> list[Any]:
+        shapes, dtype, place = layout
+        return [compat.empty(shape, dtype, place) for shape in shapes]
+
     def addresses(self, dense: list[Any]) -> list[int]:
         return [each.data_ptr() or 0 for each in dense]
 
-    def replace(self, parameter: Parameter, gradient: Any) -> None:
-        compat.set_gradient(self._weights[parameter], gradient)
+    def replace(self, gradients: dict[Parameter, Any]) -> None:
+        compat.set_gradients(zip(map(self._weights.__getitem__, gradients), gradients.values()))

@@ -37,8 +37,16 @@ class Gradients(Protocol):
     def read(self, parameter: Parameter, form: str) -> Any:
         """Its gradient in this form and in row-major order, or zeros if it has none."""
 
+    # These run for every bucket of every step, and take lists to spare a call for each parameter.
+    def as_they_are(self, parameters: list[Parameter], form: str) -> list[Any] | None:
+        """What `read` would give, unless it would have to convert or make any."""
+
+    def layout(self, dense: list[Any]) -> Any:
+        """Their shapes, and the type and device that they share."""
+
+    def allocate(self, layout: Any) -> list[Any]: ...
     def addresses(self, dense: list[Any]) -> list[int]: ...
-    def replace(self, parameter: Parameter, gradient: Any) -> None: ...
+    def replace(self, gradients: dict[Parameter, Any]) -> None: ...
 
 
 class _Bucket:
@@ -54,6 +62,7 @@ class _Bucket:
         self.awaited = set(self.members)
         self.sums: Handle | None = None
         self.averages: list[Any] = []
+        self.is_complete = False  # whether it carries a gradient of this pass for each member, unconverted
 
 
 class BackwardSums:
@@ -76,6 +85,7 @@ class BackwardSums:
         self._forms = forms
         self._buckets = [_Bucket(number, part[::-1]) for number, part in enumerate(parts)]
         self._bucket_of = {each: bucket for bucket in self._buckets for each in bucket.members}
+        self._unplanned = [each for each in self._table if each not in self._bucket_of]
 
     def written(self, parameter: Parameter, send: bool) -> None:
         self._written.add(parameter)
@@ -83,6 +93,7 @@ class BackwardSums:
             bucket.awaited.discard(parameter)
             if bucket.sums:  # by a backward pass within this one, as in recomputing
                 self._outdated.add(parameter)
+                bucket.is_complete = False
             elif not bucket.awaited:
                 self._send(bucket)
 
@@ -92,7 +103,8 @@ class BackwardSums:
             if not bucket.sums:
                 self._send(bucket)
         idle, left = {}, {}
-        for each in self._table:
+        doubtful = [each for bucket in self._buckets if not bucket.is_complete for each in bucket.members]
+        for each in self._unplanned + doubtful:
             form = self._gradients.form_of(each)
             if form is None or each not in self._written:
                 idle[each.key] = _FROZEN if self._gradients.is_frozen(each) else _UNUSED
@@ -127,23 +139,22 @@ class BackwardSums:
             if each not in dense:
                 own = [self._gradients.read(each, SPARSE)]
                 sums[each] = self._exchange.sum_sparse(each.key, own, each.priority, each.label)
-        for each, average in (sums | self._collect(again)).items():
-            if each.key not in idle:
-                self._gradients.replace(each, average)
+        sums |= self._collect(again)
+        self._gradients.replace({p: sum_ for p, sum_ in sums.items() if p.key not in idle} if idle else sums)
         self._written.clear()
         self._outdated.clear()
 
     def _send(self, bucket: _Bucket) -> None:
-        own = [self._gradients.read(each, self._forms[each]) for each in bucket.members]
-        arrays, addresses = self._exchange.arrays, self._gradients.addresses
-        bucket.averages = list(map(arrays.empty_like, own))
-        layout = [each.shape for each in own], arrays.describe(own[-1])[1]
-        if layout != bucket.layout:  # scripts may move or resize their parameters
-            bucket.start = self._exchange.prepare_sum(
-                bucket.name, own, bucket.members[0].priority, bucket.label
-            )
+        gradients, first = self._gradients, bucket.members[0]
+        form = self._forms[first]
+        plain = gradients.as_they_are(bucket.members, form)
+        own = plain or [gradients.read(each, form) for each in bucket.members]
+        if (layout := gradients.layout(own)) != bucket.layout:  # scripts may move or resize their parameters
+            bucket.start = self._exchange.prepare_sum(bucket.name, own, first.priority, bucket.label)
             bucket.layout = layout
-        bucket.sums = bucket.start(addresses(own), addresses(bucket.averages), own + bucket.averages)
+        outs = bucket.averages = gradients.allocate(layout)
+        bucket.sums = bucket.start(gradients.addresses(own), gradients.addresses(outs), own + outs)
+        bucket.is_complete = bool(plain) and not bucket.awaited
 
     def _collect(self, buckets: Iterable[_Bucket]) -> dict[Parameter, Any]:
         sums: dict[Parameter, Any] = {}

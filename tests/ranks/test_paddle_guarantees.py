@@ -89,6 +89,14 @@ def test_an_error_in_backward_comes_through_and_is_final_once_gradients_have_lef
         train(model)
 
 
+def test_after_a_shutdown_the_model_runs_but_does_not_train():
+    model = train(DataParallel(mlp()))
+    hvd.shutdown()
+    loss = model(features(RANK, 0)).sum()
+    with pytest.raises(RuntimeError, match="shut"):
+        loss.backward()
+
+
 def train_at_unequal_rates(steps):
     model = DataParallel(mlp())
     train(model, optimizer=paddle.optimizer.SGD(0.1 + (RANK == 1), model.parameters()), steps=range(steps))

@@ -15,6 +15,23 @@ RANK, SIZE = WORLD.rank, WORLD.size
 SMALL_BUCKETS = {"comm_buffer_size": 100 / 2**20}
 
 
+class Net(nn.Layer):
+    """`run(net, *inputs)` is its forward pass."""
+
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+def inner(model):
+    return model._layers if isinstance(model, paddle.DataParallel) else model
+
+
 def seeded(build, seed):
     paddle.seed(seed)
     return build()
