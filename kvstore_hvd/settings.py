@@ -151,6 +151,7 @@ class Settings:
     check_replicas: int | None = _variable("KVSTORE_HVD_CHECK_REPLICAS", _whole(0, 10**9), None)
     kvstore: str = _variable("KVSTORE_HVD_KVSTORE", _store, "")
     gradient_means: bool | None = _variable("KVSTORE_HVD_GRADIENT_MEANS", _switch, None)
+    record_collectives: bool = _variable("KVSTORE_HVD_RECORD_COLLECTIVES", _switch, True)
     shared_memory: bool = _variable("KVSTORE_HVD_SHARED_MEMORY", _switch, True)
     simd: bool = _variable("KVSTORE_HVD_SIMD", _switch, True, agreed=False)
     fuse_updates: bool = _variable("KVSTORE_HVD_FUSE_UPDATES", _switch, True)

@@ -12,6 +12,7 @@ import numpy as np
 from kvstore_hvd.collectives import engine
 from kvstore_hvd.collectives.communicator import Communicator, Name, Result, Wanted
 from kvstore_hvd.collectives.handle import Handle
+from kvstore_hvd.collectives.recorded import Vote
 from kvstore_hvd.control.operation import Kind, Operation, Reduction
 
 # An engine runs a backward pass in any order, so each call's gradient gets a name in the forward pass.
@@ -65,39 +66,46 @@ def _recorder(ranks: Communicator, name: Name, op: Operation, tensors: list[Any]
     current = engine.current
     if wanted is Result.IN_PLACE:
         warn_if_lost(tensors)
-    if wanted is Result.IN_PLACE or not (current and current.is_recording() and engine.on_engine(tensors)):
+    if not (
+        wanted is not Result.IN_PLACE
+        and current
+        and current.is_recording()
+        and engine.on_engine(tensors)
+        and ranks.runtime.settings.record_collectives
+    ):
         return lambda outputs, _rows=None: outputs
-    # Only the root of a broadcast knows whether its tensor has a gradient.
-    backwards = [
-        _Backward(ranks, name, op, tensor)
-        if current.is_float(tensor) and (op.kind is Kind.BROADCAST or current.has_gradient(tensor))
-        else None
-        for tensor in tensors
-    ]
+    # A constant has a vote too, as it may be none on another rank. A broadcast needs only the root's.
+    votes = {i: _new_vote(ranks, name) for i, tensor in enumerate(tensors) if current.is_float(tensor)}
+    backwards = {
+        index: _Backward(vote, op, tensors[index])
+        for index, vote in votes.items()
+        if op.kind is Kind.BROADCAST or current.has_gradient(tensors[index])
+    }
 
     def finish(outputs: list[Any], rows: Sequence[Any] = ()) -> list[Any]:
-        return [
-            current.record(tensor, output, functools.partial(backward, counts)) if backward else output
-            for tensor, output, backward, counts in zip(
-                tensors, outputs, backwards, rows or [()] * len(outputs)
-            )
-        ]
+        results = list(outputs)
+        for index, backward in backwards.items():
+            given_rows = functools.partial(backward, rows[index] if rows else ())
+            results[index] = current.record(tensors[index], outputs[index], votes[index], given_rows)
+        return results
 
     return finish
+
+
+def _new_vote(ranks: Communicator, name: Name) -> Vote:
+    number = ranks.next_number((Vote, name))
+    if name is None:
+        return Vote(ranks.internal, f"the gradient of unnamed collective {number % _NUMBERS_FOR_UNNAMED}")
+    return Vote(ranks.internal, f"the gradient of {name!r} ({number % _NUMBERS_FOR_A_NAME})")
 
 
 class _Backward:
     """From the gradient of this rank's output to that of its input. It has a thread, and may block."""
 
-    def __init__(self, ranks: Communicator, name: Name, operation: Operation, tensor: Any) -> None:
+    def __init__(self, vote: Vote, operation: Operation, tensor: Any) -> None:
         assert engine.current
-        self._engine, self._ranks, self._operation = engine.current, ranks.internal, operation
-        number = ranks.next_number((_Backward, name))
-        self._name = (
-            f"the gradient of unnamed collective {number % _NUMBERS_FOR_UNNAMED}"
-            if name is None
-            else f"the gradient of {name!r} ({number % _NUMBERS_FOR_A_NAME})"
-        )
+        self._engine, self._operation = engine.current, operation
+        self._vote, self._ranks, self._name = vote, vote.ranks, vote.name
         self._shape = tuple(tensor.shape)
         is_linear = operation.reduction in (Reduction.SUM, Reduction.AVERAGE)
         self._input = None if is_linear else self._engine.duplicate(tensor)
@@ -105,6 +113,8 @@ class _Backward:
     def __call__(self, rows: Sequence[int], gradient: Any) -> Any:
         """`rows` came from each rank. The result has the input's first rows, and the rest get zeros."""
         operation, ranks = self._operation, self._ranks
+        if not self._vote.passes():
+            return None
         if operation.kind is Kind.ALLTOALL:
             return self._ragged(Operation(Kind.ALLTOALL, detail=tuple(rows)), gradient)
         if operation.kind is Kind.ALLGATHER:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvstore_hvd.collectives.communicator import Communicator, checked_root
+from kvstore_hvd.collectives.recorded import cast_votes
 from kvstore_hvd.control.names import GLOBAL_SET
 from kvstore_hvd.control.operation import Kind, Operation
 from kvstore_hvd.runtime import session
@@ -170,6 +171,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     runtime = session.current()
     if process_set.process_set_id not in _families:
         return False
+    cast_votes()
     for each in _families[process_set.process_set_id]:
         assert each.process_set_id
         runtime.finish_pending(each.process_set_id)

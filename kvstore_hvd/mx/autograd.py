@@ -4,32 +4,86 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mxnet as mx
 
+from kvstore_hvd.collectives import recorded
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.runtime import session
 
 
 def has_gradient(array: Any) -> bool:
-    """Whether it was computed under `record`, or has a gradient attached."""
-    return array.grad is not None or compat.is_recorded_output(array)
+    """Whether it has a gradient attached, or was computed under `record` from one that has."""
+    return any(any(graph.leaves().values()) for graph in compat.graphs_of([array]))
 
 
-def record(source: Any, result: Any, backward: Callable[[Any], Any]) -> Any:
+def record(source: Any, result: Any, vote: recorded.Vote, backward: Callable[[Any], Any]) -> Any:
     """`result`, as a function of `source`. `backward` gives the first rows of that gradient, or None."""
     if _wait_for_backward not in session.settlers:
         session.settlers.append(_wait_for_backward)
+    for target in (compat.INVOKE, *compat.IN_PLACE):
+        compat.apply_patch(target)
     # It makes autograd run the function even on a rank whose source is a constant.
     anchor = mx.nd.zeros(1, result.context)
     anchor.attach_grad()
     with mx.autograd.record(mx.autograd.is_training()), _shapes_of(source, result):
+        inputs = [_flat(arrays.classic(source))] if source.size else []
+        placeholders = list(map(arrays.empty_like, inputs))
         function = _Collective(source.shape, arrays.classic(result), backward)
-        flat = function(*[_flat(arrays.classic(source))] if source.size else [], anchor)
-        output = _reshaped(_flat(flat), result.shape)
+        output = _reshaped(_flat(function(*placeholders, anchor)), result.shape)
+    mark, *names = (graph.symbol.name for graph in compat.graphs_of([anchor, *placeholders]))
+    recorded.links[mark] = function.link = recorded.Link(vote, "".join(names), *compat.graphs_of(inputs))
     return output.as_np_ndarray() if isinstance(result, mx.np.ndarray) else output
+
+
+def _listed(some: Any) -> list[Any]:
+    return [some] if isinstance(some, arrays.NDArray) else list(some)
+
+
+@compat.patch("nd.NDArray.backward", when=lambda _: recorded.is_in_use())
+@compat.patch("autograd.backward", when=lambda _: recorded.is_in_use())
+@compat.patch("autograd.grad", when=lambda _: recorded.is_in_use())
+def _differentiate(original: Callable[..., Any], heads: Any, *args: Any, **kwargs: Any) -> Any:
+    graphs = compat.graphs_of(_listed(heads))
+    recorded.before_backward(graphs)
+    try:
+        return original(heads, *args, **kwargs)
+    except mx.MXNetError as error:
+        if any(each.is_spent() for each in graphs):
+            raise mx.MXNetError(recorded.SPENT) from error
+        raise
+
+
+def _writing(outputs: Any, inputs: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Pauses autograd if that would refuse the operator only because of a collective."""
+    if recorded.links and mx.autograd.is_recording():
+        written = compat.graphs_of(outputs := _listed(outputs))
+        is_refused = written or set(map(id, outputs)) & set(map(id, inputs))
+        if is_refused and recorded.allows_overwriting(written, compat.graphs_of(inputs)):
+            for each in outputs:
+                compat.leave_graph(each)
+            return mx.autograd.pause(mx.autograd.is_training())
+    return contextlib.nullcontext()
+
+
+@compat.patch(compat.INVOKE)
+def _invoke(original: Callable[..., Any], *call: Any) -> Any:
+    inputs, out = call[1], call[4]
+    if out is None:
+        return original(*call)
+    with _writing(out, inputs):
+        return original(*call)
+
+
+def _in_place(original: Callable[..., Any], *call: Any) -> Any:
+    with _writing(call[0], [each for each in call if isinstance(each, arrays.NDArray)]):
+        return original(*call)
+
+
+for _target in compat.IN_PLACE:
+    compat.patch(_target, when=lambda _: not hasattr(mx, "mod"))(_in_place)
 
 
 def _shapes_of(*tensors: Any) -> contextlib.AbstractContextManager[Any]:

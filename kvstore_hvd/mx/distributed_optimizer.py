@@ -12,6 +12,7 @@ from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.mx import arrays
 from kvstore_hvd.mx.optimizer import OptimizerUpdate, applying
 from kvstore_hvd.training.averaging import Averaging
+from kvstore_hvd.training.classes import is_a
 from kvstore_hvd.training.descriptions import describe
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Table
@@ -112,4 +113,4 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 
 def averages_by_itself(optimizer: Any) -> bool:
     """By name, as Horovod's own may be installed."""
-    return any(each.__name__ == DistributedOptimizer.__name__ for each in type(optimizer).__mro__)
+    return is_a(optimizer, DistributedOptimizer.__name__)

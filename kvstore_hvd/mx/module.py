@@ -13,6 +13,7 @@ from kvstore_hvd.mx.compat import InsideModule, attached, patch
 from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_by_itself
 from kvstore_hvd.mx.formulas import FusibleUpdate
 from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
+from kvstore_hvd.training.classes import is_a
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table
@@ -173,7 +174,7 @@ def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) ->
     averages = isinstance(optimizer, DistributedOptimizer)
     compat.attach(module, None)
     if is_ours(store):
-        if any(each.__name__ == "SVRGModule" for each in type(module).__mro__):
+        if is_a(module, "SVRGModule"):
             raise NotImplementedError(
                 "SVRGModule cannot train on several ranks without parameter servers: it keeps its full "
                 "gradients among the store's weights. Use mx.mod.Module, or one process with kvstore='local'."

@@ -205,7 +205,12 @@ class Horovod(mx.kv.KVStore):
 
 
 def is_ours(kvstore: Any) -> bool:
-    return isinstance(kvstore, Horovod) or (isinstance(kvstore, str) and store_names.is_ours(kvstore))
+    if not isinstance(kvstore, str):
+        return isinstance(kvstore, Horovod)
+    # Another library's name may have 'dist' in it.
+    return mx.kv.KVStoreBase.kv_registry.get(kvstore.lower(), Horovod) is Horovod and store_names.is_ours(
+        kvstore
+    )
 
 
 def chosen(kvstore: Any, owner: Any) -> Any:

@@ -16,8 +16,8 @@ from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.compat import attached, data_of, gradients_of, patch
 from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_by_itself
-from kvstore_hvd.mx.estimator import adapt_gluonts
 from kvstore_hvd.mx.formulas import FusibleUpdate
+from kvstore_hvd.mx.loops import adapt_gluonts
 from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
 from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.mx.watch import before_read, watch_of

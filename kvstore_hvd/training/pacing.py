@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.control.names import count_ranks
 from kvstore_hvd.training.exchange import Exchange
+from kvstore_hvd.training.parameters import Role
+from kvstore_hvd.training.replica import Replica
+
+_STEPPING = ("forward_backward", "update", "update_metric")
 
 
 class Pacer:
@@ -50,3 +55,89 @@ class Pacer:
     def _answers(self, roll_call: Handle) -> list[tuple[Any, int]]:
         with self._exchange.waiting():
             return roll_call.wait().notes
+
+
+class Part(NamedTuple):
+    """Of a module: itself, its present bucket or one of its stages."""
+
+    replica: Replica
+    batch_size: int
+    gradients: list[list[Any]]  # by parameter and device
+
+
+class PacedData:
+    """Stands for the data of Module.fit, and on several ranks also for three methods of the module."""
+
+    def __init__(
+        self, data: Any, module: Any, parts_of: Callable[[Any], list[Part]], zeros_for: Callable[[Any], Any]
+    ) -> None:
+        self._data, self._module, self._parts_of, self._zeros_for = data, module, parts_of, zeros_for
+        self._pacer: Pacer | None = None
+        self._skips_metric = False  # once, as a validation may follow
+        self._originals = {name: getattr(module, name) for name in _STEPPING}
+        self._overridden = {name: value for name, value in vars(module).items() if name in _STEPPING}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._data, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._pacer:  # only now has fit made the optimizer
+            parts = self._parts_of(self._module)
+            if not parts or parts[0].replica.exchange.communicator.size == 1:
+                return iter(self._data)
+            exchange = parts[0].replica.exchange
+            self._pacer, self._arrays = Pacer(exchange, parts[0].batch_size), exchange.arrays
+            vars(self._module).update({name: getattr(self, f"_{name}") for name in _STEPPING})
+        return self._pacer.batches(self._data, self._filler)
+
+    def release(self) -> None:
+        for name in _STEPPING:
+            vars(self._module).pop(name, None)
+        vars(self._module).update(self._overridden)
+
+    def _filler(self, last: Any) -> Any:
+        batch = self._zeros_for(self._data) if last is None else copy.copy(last)
+        if not isinstance(batch, list):
+            batch.pad = batch.data[0].shape[0]  # callbacks can tell that it has no samples
+        return batch
+
+    def _statistics(self, averaged: bool) -> list[Any]:
+        """Those that the step averages over the ranks, or those that it leaves to each."""
+        return [
+            array
+            for replica, *_ in self._parts_of(self._module)
+            for parameter in replica.table
+            if parameter.role is Role.STATISTIC and bool(replica.first_weights) == averaged
+            for array in filter(self._arrays.is_float, parameter.values() or ())
+        ]
+
+    def _forward_backward(self, *args: Any, **kwargs: Any) -> None:
+        assert self._pacer
+        own = self._statistics(averaged=False) if self._pacer.is_idle else []
+        before = list(map(self._arrays.duplicate, own))
+        self._originals["forward_backward"](*args, **kwargs)
+        for kept, array in zip(before, own):
+            self._arrays.copy_into(kept, array)
+
+    def _update(self) -> None:
+        assert self._pacer
+        self._skips_metric = self._pacer.is_idle
+        of_gradients, of_statistics = self._pacer.weights()
+        if of_statistics != 1:
+            for part in self._parts_of(self._module):
+                for copies in part.gradients:
+                    self._scale(copies, of_gradients)
+            self._scale(self._statistics(averaged=True), of_statistics)
+        self._originals["update"]()
+
+    def _update_metric(self, *args: Any, **kwargs: Any) -> None:
+        if not self._skips_metric:
+            self._originals["update_metric"](*args, **kwargs)
+        self._skips_metric = False
+
+    def _scale(self, values: list[Any], factor: float) -> None:
+        for array in values:
+            if array is not None and factor:
+                array *= factor
+            elif array is not None:
+                self._arrays.zero(array)  # it may hold NaNs

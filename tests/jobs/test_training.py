@@ -6,6 +6,7 @@ from support.versions import MXNET2, NUMPY2, using
 GLUON = ["test_trainer.py", "test_trainer_skips.py", "test_store_optimizer.py"]
 STORE = ["test_store_calls.py", "test_store_devices.py", "test_store_engine.py", "test_store_sparse.py"]
 EVERYTHING = [*STORE, *GLUON, "test_trainer_sparse.py", "test_module.py"]
+SCRIPTS = ["test_metrics.py", "test_gradients.py", "test_loops.py", "test_store_names.py"]
 
 test_plain_python = Suite(["test_store_calls.py", "test_module.py"], 1, mpi=None, without="disagree")
 test_three_ranks = Suite(EVERYTHING, 3)
@@ -15,9 +16,11 @@ test_two_ranks_in_numpy_mode = Suite(
     [*GLUON[:2], "test_gradients.py"], 2, without="overflow", env={"TEST_NUMPY_MODE": 1}
 )
 # Its updates are not fused, so its steps wait.
-test_two_ranks_on_mxnet_2 = Suite([*STORE, *GLUON], 2, without="peer_is_late", env=using(MXNET2))
+test_two_ranks_on_mxnet_2 = Suite(
+    [*STORE, *GLUON, *SCRIPTS[:2]], 2, without="peer_is_late|sync_batch_norm_in", env=using(MXNET2)
+)
 
-STEP = ["test_step.py", "test_first_weights.py", "test_programs.py"]
+STEP = ["test_step.py", "test_first_weights.py", "test_programs.py", *SCRIPTS]
 
 test_steps_on_two_ranks = Suite(STEP, 2, env=using(NUMPY2))
 test_steps_on_three_ranks = Suite(STEP, 3)

@@ -1,5 +1,6 @@
 """Collectives under autograd give the gradient of the sum of all ranks' losses."""
 
+import contextlib
 import warnings
 
 import mxnet as mx
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
+from support.reinit import initialized
 from support.training import RANK, SIZE, Seeded, array
 
 RANKS = range(SIZE)
@@ -105,6 +107,118 @@ def test_named_calls_in_different_orders():
         loss = (parts[1] * 2 + parts[10] * 3).sum()
     loss.backward()
     assert x.grad.asnumpy().tolist() == [32 * SIZE] * 2
+
+
+def variable():
+    x = array(np.full(2, RANK + 1, "float32"))
+    x.attach_grad()
+    return x
+
+
+MEAN = (SIZE + 1) / 2  # of the ranks' variables
+
+
+def constant_as(why):
+    return pytest.warns(UserWarning, match=f"counts as a constant, as {why}")
+
+
+def test_collectives_in_a_chain_and_in_a_later_pass():
+    x, other = variable(), variable()
+    with mx.autograd.record():
+        loss, unrelated = hvd.allreduce(hvd.allreduce(x * 2, op=hvd.Sum) * 3, op=hvd.Sum).sum(), other * 2
+    mx.autograd.backward(heads=[unrelated])
+    assert mx.autograd.grad(loss, [x], retain_graph=True)[0].asnumpy().tolist() == [6 * SIZE**2] * 2
+    loss.backward()
+    assert x.grad.asnumpy().tolist() == [6 * SIZE**2] * 2
+
+
+def test_results_that_are_logged_in_place():
+    x, total, latest = variable(), *(array(np.zeros(2, "float32")) for _ in range(2))
+    for _ in range(3):
+        with mx.autograd.record(), constant_as("its result is used in an operation in place"):
+            loss = x * 3
+            mean = hvd.allreduce(loss)
+            mean /= 3
+            total += hvd.allreduce(loss)
+            latest[:] = hvd.allreduce(loss)
+            loss = loss + hvd.allreduce(x, op=hvd.Sum)
+        loss.backward()
+        assert x.grad.asnumpy().tolist() == [3 + SIZE] * 2
+    assert [each.asnumpy()[0] for each in (mean, total, latest)] == [MEAN, 9 * MEAN, 3 * MEAN]
+
+
+def test_a_result_that_one_rank_changes_in_place_is_a_constant():
+    x = variable()
+    with constant_as("its result .* in place"):
+        with mx.autograd.record():
+            mean = hvd.allreduce(x)
+            loss = mean * x
+            if RANK == 0:
+                mean += 0
+                with pytest.raises(mx.MXNetError, match="Assigning to NDArrays"):
+                    own = mean * x
+                    own += 1
+        loss.backward()
+        mx.nd.waitall()
+    assert x.grad.asnumpy().tolist() == [MEAN] * 2
+
+
+@pytest.mark.parametrize("others", ["ignore it", "pass a constant", "only step"])
+def test_a_result_that_only_one_rank_differentiates_is_a_constant(others):
+    x, net = variable(), mx.gluon.nn.Dense(1, in_units=1)
+    net.initialize()
+    trainer = hvd.DistributedTrainer(net.collect_params(), "sgd")
+    with constant_as("only some ranks") if RANK == 0 else contextlib.nullcontext():
+        with mx.autograd.record():
+            mean = hvd.allreduce(x.detach() if RANK and others == "pass a constant" else x)
+            loss = x * (MEAN if RANK and others == "ignore it" else mean)
+        if RANK == 0 or others != "only step":
+            loss.backward()
+        trainer.step(1, ignore_stale_grad=True)
+        mx.nd.waitall()
+    assert x.grad.asnumpy().tolist() == [0 if RANK and others == "only step" else MEAN] * 2
+
+
+def test_the_last_steps_result_is_a_constant():
+    x, baseline = variable(), 0
+    with constant_as("an earlier backward pass"):
+        for _ in range(3):
+            with mx.autograd.record():
+                reward = x * 1
+                loss = reward * baseline
+                baseline = 1.5 * hvd.allreduce(reward)
+            loss.backward()
+        mx.nd.waitall()
+    assert x.grad.asnumpy().tolist() == [1.5 * MEAN] * 2
+
+
+def test_a_moving_average_in_the_graph_gets_the_way_out():
+    x, baseline = variable(), 0
+    with constant_as("an earlier"), pytest.raises(mx.MXNetError, match="RECORD_COLLECTIVES=0"):
+        for _ in range(3):
+            with mx.autograd.record():
+                reward = x * 1
+                loss, baseline = reward * baseline, 0.5 * baseline + hvd.allreduce(reward)
+            loss.backward()
+            mx.nd.waitall()
+
+
+def test_recording_without_a_backward_pass_and_then_joining():
+    for _ in range(RANK + 1):
+        with mx.autograd.record():
+            total = hvd.allreduce(variable(), op=hvd.Sum).asnumpy()
+    hvd.join()
+    assert total[0] == sum(range(RANK + 1, SIZE + 1))
+
+
+def test_recording_can_be_turned_off():
+    hvd.shutdown()
+    with initialized({"KVSTORE_HVD_RECORD_COLLECTIVES": 0}):
+        x = variable()
+        with mx.autograd.record():
+            loss = hvd.allreduce(x) * x
+        loss.backward()
+        assert x.grad.asnumpy().tolist() == [MEAN] * 2
 
 
 def test_between_convolutions():

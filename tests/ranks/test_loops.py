@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import types
 
 import mxnet as mx
@@ -139,6 +140,15 @@ def test_a_checkpoint_is_whole_while_other_ranks_write_it(tmp_path):
         assert mx.model.load_checkpoint(prefix, 1)[1]["dense_weight"].asnumpy().all()
     WORLD.barrier()
     assert sorted(os.listdir(os.path.dirname(prefix))) == ["model-0001.params", "model-symbol.json"]
+
+
+def test_a_save_keeps_the_files_mode_and_reaches_one_that_is_open(tmp_path):
+    with tempfile.NamedTemporaryFile() as file:
+        mx.nd.save(file.name, [mx.nd.ones(2) * RANK])
+        assert mx.nd.load_frombuffer(file.read())[0].asnumpy().tolist() == [RANK] * 2
+    (private := tmp_path / f"private{RANK}").touch(0o600)
+    mx.nd.save(str(private), [mx.nd.ones(2)])
+    assert private.stat().st_mode & 0o777 == 0o600 and len(mx.nd.load(str(private))) == 1
 
 
 def estimate(net, trainer, source, handlers=lambda _: [], epochs=2):

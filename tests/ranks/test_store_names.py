@@ -94,6 +94,11 @@ def test_feed_forward_on_dist_sync():
     )
 
 
+def test_another_librarys_store_keeps_its_name(monkeypatch):
+    monkeypatch.setitem(mx.kv.KVStoreBase.kv_registry, "mydist", dict)
+    assert mx.kv.create("MyDist") == {}
+
+
 def test_dist_async_gets_the_way_out():
     net, _ = net_and_reference()
     for call in (mx.kv.create, lambda name: mx.gluon.Trainer(net.collect_params(), "sgd", kvstore=name)):

@@ -1,7 +1,9 @@
 """Programs for the stores of MXNet's parameter server, and a run of them on the real one."""
 
+import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -115,20 +117,14 @@ def on_the_real_server(workers, folder):
         "DMLC_NUM_WORKER": str(workers),
     }
     result = Path(folder, "results")
-    processes = [
-        subprocess.Popen([sys.executable, __file__, result], env={**env, "DMLC_ROLE": role})
-        for role in ["scheduler", "server", *["worker"] * workers]
-    ]
-    try:
-        assert [each.wait(60) for each in processes[2:]] == [0] * workers
-    finally:
-        for each in processes:
-            each.kill()
-            each.wait()
+    subprocess.run([sys.executable, __file__, result], env={**env, "DMLC_ROLE": "worker"}, check=True)
     return pickle.loads(result.read_bytes())
 
 
-if __name__ == "__main__":
+def _play(role):
+    signal.alarm(60)
+    os.environ["DMLC_ROLE"] = role
+    mx.kvstore.kvstore_server._init_kvstore_server_module()  # only a worker comes back
     real, results = mx.kv.create("dist_sync"), []
     assert type(real) is mx.kv.KVStore and "mpi4py" not in sys.modules
     for number, (program, name) in enumerate(CASES):
@@ -138,3 +134,15 @@ if __name__ == "__main__":
         Path(sys.argv[1]).write_bytes(pickle.dumps(results))
     real._barrier()
     os._exit(0)
+
+
+if __name__ == "__main__":
+    # Forks spare each process the import of MXNet.
+    roles = ["scheduler", "server", *["worker"] * int(os.environ["DMLC_NUM_WORKER"])]
+    fork = multiprocessing.get_context("fork").Process
+    processes = [fork(target=_play, args=(role,), daemon=True) for role in roles]
+    for each in processes:
+        each.start()
+    for each in processes[2:]:
+        each.join()
+    sys.exit(any(each.exitcode for each in processes[2:]))

@@ -9,6 +9,7 @@ an item waits for the verdict of every rank. After a failure, crash or hang, a n
 import contextlib
 import functools
 import itertools
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ _CURRENT = pytest.StashKey()
 class Suite:
     """Every rank runs the tests of `files`, which are names in `folder`, in the same order.
 
-    without   leaves out the tests that have this in their name
+    without   leaves out the tests that have this pattern in their name
     deadline  seconds for the start of the job, for each test, and for the end
     apart     the files can be imported only with the PYTHONPATH of `env`, so they are listed with that
     options   for start_job
@@ -157,7 +158,7 @@ class FileNode(pytest.Collector):
     def collect(self):
         suite = self.parent.suite
         names = [test.partition("::")[2] for test in suite.listed_tests(self.name)]
-        kept = [name for name in names if not (suite.without and suite.without in name)]
+        kept = [name for name in names if not (suite.without and re.search(suite.without, name))]
         # A collection error here would keep every other test from running.
         return [RankTest.from_parent(self, name=name) for name in (kept if names else [_UNLISTED])]
 

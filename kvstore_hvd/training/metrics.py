@@ -1,23 +1,24 @@
-"""Merges the ranks' metrics by their totals, which a mean of their values would weigh wrongly."""
+"""Merges the ranks' MXNet metrics by their totals, which a mean of their values would weigh wrongly."""
 
 from __future__ import annotations
 
 import copy
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 
 from kvstore_hvd.collectives.communicator import Communicator
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
-from kvstore_hvd.mx import compat
 from kvstore_hvd.runtime import session
+from kvstore_hvd.training.classes import is_a
 
-_metrics = getattr(mx, "metric", None) or mx.gluon.metric
 _TOTALS = ("sum_metric", "num_inst")
 _COUNTS = ("true_positives", "false_positives", "true_negatives", "false_negatives")
 
 State = dict[str, Any]
+
+# The MXNet front end sets it to what knows that library's PEARSON_MOMENTS and has `as_metric_state`.
+insides: Any = None
 
 
 class Unmergeable(ValueError):
@@ -26,7 +27,7 @@ class Unmergeable(ValueError):
 
 def allreduce_metric(metric: Any, process_set: ProcessSet = global_process_set) -> tuple[Any, Any]:
     """What `metric.get()` would give had it seen all ranks' batches. The metric stays as it is."""
-    if not isinstance(metric, _metrics.EvalMetric):
+    if not is_a(metric, "EvalMetric"):
         raise TypeError(f"Expected an EvalMetric, not {type(metric).__name__}. For a number, use allreduce.")
     session.runtime or session.start()
     return merged_result(metric, process_set.communicator.internal)
@@ -42,7 +43,7 @@ def merged_result(metric: Any, ranks: Communicator | None = None) -> tuple[Any, 
 
 
 def _is_composite(metric: Any) -> bool:
-    return isinstance(metric, _metrics.CompositeEvalMetric)
+    return is_a(metric, "CompositeEvalMetric")
 
 
 def _kind_of(metric: Any) -> str:
@@ -52,16 +53,16 @@ def _kind_of(metric: Any) -> str:
 
 def _counter_of(metric: Any) -> str | None:
     """Where F1 and MCC keep their counts."""
-    is_counting = isinstance(metric, (_metrics.F1, _metrics.MCC))
+    is_counting = is_a(metric, "F1", "MCC")
     return next((n for n, each in vars(metric).items() if is_counting and hasattr(each, _COUNTS[0])), None)
 
 
 def _state_of(metric: Any) -> State:
     if _is_composite(metric):
         return {"parts": list(map(_state_of, metric.metrics))}
-    names: tuple[str, ...] = ("num_inst", "lcm") if isinstance(metric, _metrics.PCC) else _TOTALS
-    if isinstance(metric, _metrics.PearsonCorrelation) and hasattr(metric, compat.PEARSON_MOMENTS[0]):
-        names += compat.PEARSON_MOMENTS
+    names: tuple[str, ...] = ("num_inst", "lcm") if is_a(metric, "PCC") else _TOTALS
+    if is_a(metric, "PearsonCorrelation") and hasattr(metric, insides.PEARSON_MOMENTS[0]):
+        names += insides.PEARSON_MOMENTS
     state: State = {name: getattr(metric, name, None) for name in names}
     if counter := _counter_of(metric):
         state.update({name: getattr(vars(metric)[counter], name) for name in _COUNTS})
@@ -80,25 +81,24 @@ def _merge(metric: Any, states: list[State]) -> Any:
         result = sum(np.asarray(each[name], np.float64) for each in states if each[name] is not None)
         return result if np.ndim(result) else float(result)
 
-    def native(values: Any) -> Any:
-        return values if hasattr(mx, "metric") else mx.np.array(values, "float64")
-
     merged.num_inst = total("num_inst")
     if "lcm" in states[0]:
         merged.k = classes = max(len(each["lcm"]) for each in states)
-        merged.lcm = native(sum(np.pad(each["lcm"], (0, classes - len(each["lcm"]))) for each in states))
+        merged.lcm = insides.as_metric_state(
+            sum(np.pad(each["lcm"], (0, classes - len(each["lcm"]))) for each in states)
+        )
         return merged
     merged.sum_metric = total("sum_metric")
     if counter := _counter_of(metric):
         counts = vars(merged)[counter] = copy.copy(vars(metric)[counter])
-        vars(counts).update({name: native(total(name)) for name in _COUNTS})
+        vars(counts).update({name: insides.as_metric_state(total(name)) for name in _COUNTS})
         if any(np.any(total(name)) for name in _COUNTS):  # a mean over batches keeps none
             counts.num_classes = np.size(total(_COUNTS[0]))  # MXNet 2 learns it from the first batch
             merged.update([], [])
-    elif compat.PEARSON_MOMENTS[0] in states[0]:
-        moments = [[float(each[name]) for name in compat.PEARSON_MOMENTS] for each in states]
-        vars(merged).update(zip(compat.PEARSON_MOMENTS, _pooled(*np.transpose(moments))))
-    elif not isinstance(metric, _metrics.PearsonCorrelation):
+    elif insides.PEARSON_MOMENTS[0] in states[0]:
+        moments = [[float(each[name]) for name in insides.PEARSON_MOMENTS] for each in states]
+        vars(merged).update(zip(insides.PEARSON_MOMENTS, _pooled(*np.transpose(moments))))
+    elif not is_a(metric, "PearsonCorrelation"):
         _check_that_totals_suffice(merged)
     return merged
 

@@ -1,4 +1,4 @@
-"""Training loops that were written for one process: Gluon's Estimator and its handlers, and GluonTS's."""
+"""Training loops and saves that were written for one process: Module.fit, the Estimator and GluonTS's."""
 
 from __future__ import annotations
 
@@ -8,22 +8,46 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-from mxnet.gluon.contrib import estimator as handlers
+import mxnet as mx
+from mxnet.gluon.contrib.estimator import EpochEnd
 
-from kvstore_hvd.collectives.communicator import Communicator
 from kvstore_hvd.mx import compat
-from kvstore_hvd.mx.compat import attached, patch
+from kvstore_hvd.mx.compat import InsideModule, attached, patch
 from kvstore_hvd.mx.distributed_optimizer import averages_by_itself
-from kvstore_hvd.mx.metrics import Unmergeable, merged_result
-from kvstore_hvd.training import store_names
+from kvstore_hvd.training import handlers, shared_saves, store_names
+from kvstore_hvd.training.pacing import PacedData, Part
 
 Method = Callable[..., Any]
 _IN = "gluon.contrib.estimator"
+
+for _target, _path in {"nd.save": "fname", "sym.Symbol.save": "fname", "npx.save": "file"}.items():
+    patch(_target, when=shared_saves.has_company)(functools.partial(shared_saves.save, _path))
+
+
+def _parts_of(module: Any) -> list[Part]:
+    groups = [(attached(each), InsideModule(each).group) for each in compat.modules_in(module)]
+    return [Part(ours.replica, int(its.batch_size), its.grad_arrays or []) for ours, its in groups if ours]
+
+
+def _zeros_for(data: Any) -> Any:
+    shapes = data.provide_data, data.provide_label
+    inputs, labels = ([mx.nd.zeros(each[1]) for each in kind or ()] for kind in shapes)
+    return mx.io.DataBatch(inputs, labels, None, None, getattr(data, "default_bucket_key", None), *shapes)
+
+
+@patch("mod.BaseModule.fit")
+def _fit_module(original: Method, module: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(module, *args, **kwargs)
+    data = call.arguments["train_data"] = PacedData(
+        call.arguments["train_data"], module, _parts_of, _zeros_for
+    )
+    try:
+        original(*call.args, **call.kwargs)
+    finally:
+        data.release()
 
 
 @patch(f"{_IN}.GradientUpdateHandler.batch_end")
@@ -37,57 +61,32 @@ def _step(original: Method, handler: Any, estimator: Any, *args: Any, **kwargs: 
     return original(handler, estimator, *args, **kwargs)
 
 
-class _StopTogether(handlers.EpochEnd):
-    """For early stopping that only some ranks were given."""
-
-    priority = np.inf
-
-    def __init__(self, ranks: Communicator, stoppers: list[Any]) -> None:
-        self._ranks, self._stoppers = ranks, stoppers
-
-    def epoch_end(self, *_: Any, **__: Any) -> bool:
-        own = any(each.stop_training for each in self._stoppers)
-        return bool(self._ranks.poll("Estimator's early stopping", None, own).wait().total)
+class _StopTogether(handlers.StopTogether, EpochEnd):
+    pass
 
 
 @patch(f"{_IN}.Estimator.fit", when=lambda estimator: attached(estimator.trainer))
-def _fit(original: Method, estimator: Any, *args: Any, **kwargs: Any) -> None:
+def _fit_estimator(original: Method, estimator: Any, *args: Any, **kwargs: Any) -> None:
     """Handlers that all ranks have go by all ranks' samples. Others cannot ask, and go by their own."""
     call = inspect.signature(original).bind(estimator, *args, **kwargs)
     given = call.arguments.get("event_handlers") or []
     given = given if isinstance(given, list) else [given]
-    stoppers = [each for each in given if isinstance(each, handlers.EarlyStoppingHandler)]
-    savers = [each for each in given if isinstance(each, handlers.CheckpointHandler) and each.save_best]
     ranks = attached(estimator.trainer).replica.exchange.communicator.internal
-    note = len(stoppers), [(str(each.epoch_period), str(each.batch_period)) for each in savers]
-    tally = ranks.poll("Estimator's handlers", note).wait()
-    stoppers_match, savers_match = (len(tally.on(itemgetter(part))) == 1 for part in range(2))
-    if not stoppers_match:
+    shared, stoppers = handlers.compare(ranks, given)
+    if stoppers is not None:
         call.arguments["event_handlers"] = [*given, _StopTogether(ranks, stoppers)]
-    shared = stoppers * stoppers_match + savers * savers_match
-    for handler in shared:
-        compat.attach(handler, ranks)
-    try:
-        original(*call.args, **call.kwargs)
-    finally:
+    with contextlib.ExitStack() as afterwards:
         for handler in shared:
-            compat.attach(handler, None)
+            compat.attach(handler, ranks)
+            afterwards.callback(compat.attach, handler, None)
+        original(*call.args, **call.kwargs)
 
 
 @patch(f"{_IN}.EarlyStoppingHandler.epoch_end", when=attached)
 @patch(f"{_IN}.CheckpointHandler._save_checkpoint", when=attached)
 def _by_all_ranks(original: Method, handler: Any, *args: Any, **kwargs: Any) -> Any:
-    metric, ranks = handler.monitor, attached(handler)
-    try:
-        result = merged_result(metric, ranks)
-    except Unmergeable:
-        name, own = metric.get()
-        result = name, ranks.poll("Estimator's monitor", None, own).wait().mean
-    handler.monitor = SimpleNamespace(get=lambda: result)
-    try:
+    with handlers.merged_monitor(handler, attached(handler)):
         return original(handler, *args, **kwargs)
-    finally:
-        handler.monitor = metric
 
 
 @patch(f"{_IN}.CheckpointHandler.__init__")
@@ -107,18 +106,6 @@ def _save_and_prune(original: Method, handler: Any, estimator: Any, file_prefix:
             raise
 
 
-@functools.cache
-def _share_losses(loop: Any) -> None:
-    own_loss = loop.loss_value
-
-    def loss_value(metric: Any) -> float:
-        is_for_progress_bar = sys._getframe(1).f_code.co_name == compat.GLUONTS_BATCH_LOOP
-        return own_loss(metric) if is_for_progress_bar else merged_result(metric)[1]
-
-    loop.loss_value = loss_value
-
-
 def adapt_gluonts() -> None:
-    """It lowers the rate, reloads, stops and picks the best epoch by its loss, so all ranks need the same."""
-    if loop := sys.modules.get(compat.GLUONTS_TRAINER):
-        _share_losses(loop)
+    if gluonts := sys.modules.get(compat.GLUONTS_TRAINER):
+        handlers.share_losses(gluonts, compat.GLUONTS_BATCH_LOOP)
