@@ -29,6 +29,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signa
 SHARED_MEMORY = "/dev/shm"
 _MPI_SEGMENTS = ("mpich_shm", "mpich_vci", "sm_segment", "vader_segment")
 _FULL_BYTES = 1 << 20
+_BYTES_FOR_A_RANK = 8 << 20  # MPICH on UCX takes a little over 6 MiB
+_NOT_FROM_MPI = (1, 2, 126, 127, *(128 + n for n in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)))
 _FORWARDING_SECONDS = 0.2
 
 
@@ -53,10 +55,9 @@ class Keeper:
         status, what = self._await_end()
         if self._in_job and not status:
             status, what = 1, "ended with status 0 in the middle of the job"
-        if status and shared_memory_is_full() and (status == 128 + signal.SIGBUS or not self._has_joined):
-            size = os.statvfs(SHARED_MEMORY)
+        if status and (size := self._too_little_shared_memory(status)):
             what += (
-                f": {SHARED_MEMORY} ({size.f_blocks * size.f_frsize >> 20} MiB) is too small for MPI itself."
+                f": {SHARED_MEMORY} ({size / 2**20:.3g} MiB) is too small for MPI itself."
                 " Enlarge it (in Docker, with --shm-size=1g), or start fewer ranks on each host"
             )
             self._report("cramped", status, f"{self._name} {what}")
@@ -72,6 +73,20 @@ class Keeper:
             with contextlib.suppress(OSError):
                 os.write(self._hydra, f"cmd=abort exitcode={status}\n".encode())
         return status
+
+    def _too_little_shared_memory(self, status: int) -> int:
+        """Its size, if that is why the rank has failed."""
+        try:
+            facts = os.statvfs(SHARED_MEMORY)
+        except OSError:
+            return 0
+        size, free = facts.f_blocks * facts.f_frsize, facts.f_bavail * facts.f_frsize
+        if self._has_joined:
+            return size * (free < _FULL_BYTES and status == 128 + signal.SIGBUS)
+        # MPI crashes or aborts while it starts, and the files of UCX are gone by now.
+        ranks = int(os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
+        is_tight = free < _BYTES_FOR_A_RANK or size < ranks * _BYTES_FOR_A_RANK
+        return size * (is_tight and status not in _NOT_FROM_MPI)
 
     def _await_end(self) -> tuple[int, str]:
         beat_at, stopped_for, is_stopped = 0.0, 0.0, False
@@ -122,14 +137,6 @@ class Keeper:
         if TIMES in os.environ:
             with contextlib.suppress(OSError):
                 os.write(2, f"{MARK} {self._rank} {kind} {status} {text}\n".encode(errors="replace"))
-
-
-def shared_memory_is_full() -> bool:
-    try:
-        size = os.statvfs(SHARED_MEMORY)
-    except OSError:
-        return False
-    return size.f_blocks > 0 and size.f_bavail * size.f_frsize < _FULL_BYTES
 
 
 def remove_mpi_segments(since: float, launcher: int) -> None:

@@ -49,7 +49,7 @@ def _quota(root: str) -> float:
 
 def through_runner(command: list[str]) -> list[str]:
     """With runner.py before the program, if this is Python with flags that we know."""
-    if not os.path.basename(command[0]).rstrip("0123456789.").endswith("python"):
+    if os.path.basename(command[0]).partition(".")[0] not in ("python", "python3"):
         return command
     at = 1
     while at < len(command) and command[at].startswith("-") and command[at] not in ("-m", "-c"):

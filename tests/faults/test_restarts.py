@@ -88,28 +88,28 @@ while True:
         assert re.search(pattern, ended.output), ended.output
 
 
-@under_both_mpis
-def test_a_dev_shm_that_is_too_small_for_mpi_is_named_and_left_empty(mpi):
-    # A private /dev/shm needs no rights beyond a user namespace.
-    launch = f'{sys.executable} -m kvstore_hvd.launcher -np 2 --max-restarts 1 {sys.executable} -c "$0"'
-    script = (
-        f'mount -t tmpfs -o size=64k tmpfs /dev/shm && {launch}; echo "status $?, left: [$(ls /dev/shm)]"'
-    )
-    command = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        script,
-        f"{IMPORTS}hvd.init(); hvd.barrier()",
+def test_a_dev_shm_that_is_too_small_for_mpi_is_named_and_left_empty():
+    def run(case):
+        mpi, size, env, outcome = case
+        launch = f'{sys.executable} -m kvstore_hvd.launcher -np 2 --max-restarts 1 {sys.executable} -c "$0"'
+        # A private /dev/shm and network need no rights beyond a user namespace.
+        script = f"PATH=$PATH:/usr/sbin; ip link set lo up && mount -t tmpfs -o size={size} tmpfs /dev/shm"
+        script += f' && {launch}; echo "status $?, left: [$(ls /dev/shm)]"'
+        command = ["unshare", "--map-root-user", "--mount", "--net", "sh", "-c", script]
+        code = f"os.execvp('unshare', {[*command, f'{IMPORTS}hvd.init(); hvd.barrier()']!r})"
+        check(
+            run_script(None, code, prelude=IMPORTS, library=mpi, env=env),
+            rf"{outcome}, left: \[\]",
+            fails=False,
+        )
+
+    refused = r"too small for MPI itself.*--shm-size.*Not restarting.*status [1-9]\d*"
+    cases = [
+        ("mpich", "64k", {}, refused),
+        ("mpich", "1m", {"MPIR_CVAR_CH4_NETMOD": "ucx"}, refused),
+        ("openmpi", "64k", {}, "status 0"),  # it goes on over TCP
     ]
-    job = run_script(None, f"os.execvp('unshare', {command!r})", prelude=IMPORTS, library=mpi)
-    # Open MPI goes on over TCP.
-    outcome = (
-        r"too small for MPI itself.*--shm-size.*Not restarting.*status 1\d*" if mpi == "mpich" else "status 0"
-    )
-    check(job, rf"{outcome}, left: \[\]", fails=False)
+    side_by_side(run, cases)
 
 
 def test_a_kill_at_any_call_of_a_write_leaves_the_last_or_the_new_checkpoint(tmp_path):
