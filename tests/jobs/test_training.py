@@ -28,7 +28,7 @@ test_first_weights_on_mxnet_2 = Suite(["test_first_weights.py"], 2, without="mod
 
 SHARDED = {"KVSTORE_HVD_SHARD_OPTIMIZER": 1}
 
-test_fused_on_two_ranks = Suite(["test_fused.py"], 2)
+test_fused_on_two_ranks = Suite(["test_fused.py", "test_checkpoint.py"], 2)
 test_fused_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 1), without="clipped")
 test_sharded_on_three_ranks = Suite(["test_fused.py", "test_checkpoint.py"], 3, env=SHARDED)
 test_sharded_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 2), without="are_mxnets", env=SHARDED)
