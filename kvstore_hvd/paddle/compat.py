@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -16,7 +17,8 @@ import paddle
 from paddle.base import core
 from paddle.distributed import parallel
 
-from kvstore_hvd.hook.paddle_sampler import job_ranks, share_the_data
+from kvstore_hvd.hook.paddle_sampler import job_ranks, remember_ranks, share_the_data
+from kvstore_hvd.runtime import session
 
 
 @functools.cache
@@ -32,10 +34,24 @@ def wrap_backward(around: Callable[[], AbstractContextManager[None]]) -> None:
 
 
 def report_the_jobs_ranks() -> None:
-    """Scripts ask `get_world_size()` whether to wrap their model, and `get_rank()` whether to save it."""
-    original = parallel._get_global_parallel_env
-    parallel._get_global_parallel_env = lambda: own if (own := original()).world_size > 1 else job_ranks()
+    """Scripts ask for the world's size whether to wrap their model, and for their rank whether to save it."""
+    session.observe(remember_ranks)
+    original, env = parallel._get_global_parallel_env, parallel.ParallelEnv
+    parallel._get_global_parallel_env = lambda: own if (own := original())._world_size > 1 else job_ranks()
+    env.world_size = env.nranks = _from_the_job("world_size", also_for=())
+    env.rank = env.local_rank = _from_the_job("rank", also_for=("paddle.hapi.",))  # it logs and saves
     share_the_data(paddle.io)
+
+
+def _from_the_job(name: str, also_for: tuple[str, ...]) -> property:
+    """Paddle's own modules go on seeing one process, or they would use Paddle's exchange."""
+
+    def read(env: Any) -> int:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        is_paddles = env._world_size > 1 or (caller.startswith("paddle.") and not caller.startswith(also_for))
+        return getattr(env, f"_{name}") if is_paddles else getattr(job_ranks(), name)
+
+    return property(read)
 
 
 def after_accumulation(weight: Any, callback: Callable[[], None]) -> None:

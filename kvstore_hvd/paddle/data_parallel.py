@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -106,6 +107,8 @@ def _tensors_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, (list, tuple, dict)):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(each)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, each.name, None) for each in dataclasses.fields(value)])
 
 
 def _on_gradient(reference: Callable[[], _Hooks | None], key: str) -> None:

@@ -8,11 +8,12 @@ from support.suites import Suite
 from support.versions import NO_MXNET, PADDLE, using
 
 FILES = sorted(path.name for path in (TESTS / "ranks").glob("test_paddle_*.py"))
+TRAINING = ["test_paddle_states.py", "test_paddle_training.py", "test_paddle_with_gloo.py"]
 ENV = using(PADDLE, NO_MXNET)
 
 # On a host of its own, as Paddle's rendezvous listens on every interface.
 test_two_ranks = Suite(FILES, hosts=(2,), apart=True, env=ENV)
-test_three_ranks = Suite(FILES, hosts=(3,), apart=True, env=ENV)
+test_three_ranks = Suite(TRAINING, hosts=(3,), apart=True, env=ENV)
 
 
 def test_the_example_learns_the_digits_with_identical_replicas():

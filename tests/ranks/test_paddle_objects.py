@@ -196,4 +196,8 @@ def test_a_sampler_keeps_the_ranks_that_it_is_given():
 
 
 def test_paddle_reports_the_jobs_ranks():
+    env = paddle.distributed.ParallelEnv()
+    assert (env.rank, env.world_size) == (env.local_rank, env.nranks) == (RANK, SIZE)
+    hvd.shutdown()
     assert (paddle.distributed.get_rank(), paddle.distributed.get_world_size()) == (RANK, SIZE)
+    assert not hvd.is_initialized()

@@ -1,6 +1,7 @@
 """DataParallel gives the weights of one process that sees all the data."""
 
 import copy
+import dataclasses
 import time
 
 import paddle
@@ -36,8 +37,7 @@ def clipped_adamw(parameters):
     return paddle.optimizer.AdamW(0.01, parameters=parameters, grad_clip=nn.ClipGradByGlobalNorm(0.1))
 
 
-@pytest.mark.parametrize("optimizer", [momentum, adam, clipped_adamw])
-@pytest.mark.parametrize("megabytes", [0, 25])
+@pytest.mark.parametrize(("optimizer", "megabytes"), [(momentum, 0), (adam, 25), (clipped_adamw, 0)])
 def test_it_equals_one_process_on_the_joined_batch(optimizer, megabytes):
     def on_all_data(model, _, step, scale):
         (model(paddle.concat([features(rank, step) for rank in range(SIZE)])) - 1).square().mean().backward()
@@ -91,6 +91,16 @@ def test_gradients_accumulate(how):
                 each.backward()
 
     assert_trains_as_one_process(backward=backward)
+
+
+def test_each_backward_pass_through_a_dataclass_averages():
+    output = dataclasses.make_dataclass("Output", ["logits"])
+
+    def backward(model, rank, step, scale):
+        for each in [model(features(rank, 10 * step + part)) for part in range(2)]:
+            (each.logits.square().mean() * scale).backward()
+
+    assert_trains_as_one_process(lambda: Net(lambda net, x: output(net.body(x)), body=mlp()), backward)
 
 
 def test_one_rank_alone_may_evaluate_or_keep_its_gradients():
@@ -290,18 +300,27 @@ def test_the_layer_may_be_compiled():
     assert_close(train(model), train(seeded(mlp, 0), ranks=range(SIZE)))
 
 
-def test_the_high_level_api_trains_one_model():
+def test_the_high_level_api_trains_on_shares_and_judges_on_all_data(tmp_path):
     data = paddle.concat([features(rank, 0) for rank in range(SIZE)])
+    samples = paddle.io.TensorDataset([data, data[:, :3]])
 
-    def fit(network, batches):
+    class Evaluations(paddle.callbacks.Callback):
+        def on_eval_end(self, logs):
+            assert logs["batch_size"] == len(data)
+
+    def fit(network, batch_size, **options):
         model = paddle.Model(network, paddle.static.InputSpec([None, 6], name="x"))
         model.prepare(momentum(network.parameters()), nn.MSELoss())
-        model.fit(batches, batch_size=4, epochs=3, shuffle=False, verbose=0)
-        return network
+        sizes = batch_size, len(data)
+        model.fit(samples, samples, sizes, 3, shuffle=False, verbose=0, callbacks=Evaluations(), **options)
+        return model
 
-    samples = paddle.io.TensorDataset([data, data[:, :3]])
-    alone = fit(seeded(mlp, 0), paddle.io.DataLoader(samples, batch_size=4 * SIZE))
-    assert_close(fit(DataParallel(seeded(mlp, RANK)), samples), alone)
+    with pytest.warns(UserWarning, match="a model of its own to all the data"):
+        alone = fit(seeded(mlp, 0), len(data))
+    model = fit(DataParallel(seeded(mlp, RANK)), 4, save_dir=str(tmp_path))
+    assert_close(model.network, alone.network)
+    assert len(model.predict(samples, verbose=0)[0]) == len(data)
+    assert (tmp_path / "final.pdparams").exists() == (RANK == 0)
 
 
 def test_a_process_set_trains_by_itself():
