@@ -37,10 +37,32 @@ def take_fresh_marks(arrays: list[Any], /) -> bool:
 
 # The numbers; two int64 for each gradient: its Formula and its place in the numbers; five arrays or None
 # for each: the weight, its float32 master and the states; the member and members of shards, or 0 and 1.
-_Update = tuple[Numbers, bytes, list[Any], int, int]
+_Update = tuple[Numbers, bytes, HeldArrays, int, int]
 
 def push_update(priority: int, gradients: list[Any], update: _Update, /) -> None:
     """An engine op that updates by gradients which hold their sums already."""
+
+def bind_gpu(device: int, driver: bytes, context: int, stream: int, /) -> None:
+    """This and the next three are in ops/gpu_update.h."""
+
+def bind_update_kernels(device: int, formula: int, dtype: int, kernels: Sequence[int], /) -> None: ...
+def update_bytes(transfer: Transfer, /) -> int: ...
+def launch_updates(
+    transfer: Transfer,
+    stream: int,
+    pinned: int,
+    memory: int,
+    base: int,
+    offsets: bytes,
+    hold_sums: bool,
+    are_half: bool,
+    /,
+) -> None: ...
+def table_of_weights(transfer: Transfer, /) -> bytes:
+    """The table of a sharded update, with its weights as the outputs."""
+
+def residuals_of(transfer: Transfer, /) -> bytes:
+    """An int64 address for each row, or 0."""
 
 def set_update_threads(threads: int, /) -> None: ...
 def use_simd(wanted: bool, /) -> str:
@@ -80,6 +102,12 @@ def ping_main_thread() -> None: ...
 def main_thread_answered() -> bool: ...
 
 @final
+class HeldArrays:
+    """MXNet arrays, or None, for many pushes."""
+
+    def __init__(self, arrays: list[Any], /) -> None: ...
+
+@final
 class Numbers:
     """What a step's updates wait for."""
 
@@ -93,6 +121,8 @@ class Ticket:
 
     def wait(self, seconds: float, /) -> bool: ...
     def error(self) -> str: ...
+    def spin(self, seconds: float, /) -> None:
+        """Wait without sleeping."""
 
 @final
 class Transfer:
@@ -122,8 +152,9 @@ class Window:
 
 # A window or None, the MPI communicator's handle, the peers' ranks in it, the own index among them, owners
 _Tier = tuple[Window | None, int, Sequence[int], int, int]
-# For each dtype of the batch: dtype, wire dtype, combiner, prescale, postscale, divisor
-_Recipe = Sequence[tuple[int, int, int, float, float, int]]
+# For each dtype of the batch: dtype, wire dtype, combiner, prescale, postscale, divisor, and perhaps
+# the threshold of 2bit compression
+_Recipe = Sequence[tuple[int, int, int, float, float, int] | tuple[int, int, int, float, float, int, float]]
 
 @final
 class Route:
@@ -165,7 +196,8 @@ class Queue:
         priority: int,
         inputs: Any,
         outputs: Any,
-        update: _Update = ...,
+        update: _Update | None = None,
+        residuals: list[Any] | None = None,
         /,
     ) -> None:
         """Submit MXNet arrays (one, or a list) through the engine. An output may be None."""

@@ -15,9 +15,9 @@ mpi::Handle mpi_handle(PyObject* number) { return mpi::Handle(PyLong_AsUnsignedL
 std::vector<Recipe> recipes_of(PyObject* sequence) {
   return from_sequence(sequence, [](PyObject* tuple) {
     long long type, wire, combiner, divisor;
-    double prescale, postscale;
-    parse(tuple, "LLLddL", &type, &wire, &combiner, &prescale, &postscale, &divisor);
-    return Recipe{DType(type), DType(wire), Combiner(combiner), prescale, {postscale, divisor}};
+    double prescale, postscale, threshold = 0;
+    parse(tuple, "LLLddL|d", &type, &wire, &combiner, &prescale, &postscale, &divisor, &threshold);
+    return Recipe{DType(type), DType(wire), Combiner(combiner), prescale, {postscale, divisor}, threshold};
   });
 }
 

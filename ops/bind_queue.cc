@@ -101,7 +101,7 @@ PyObject* take_fresh_marks(PyObject*, PyObject* arguments) {
 void attach_update(EngineUse& use, PyObject* tuple) {
   PyObject *numbers, *table, *arrays;
   Py_ssize_t member, members;
-  parse(tuple, "OSO!nn", &numbers, &table, &PyList_Type, &arrays, &member, &members);
+  parse(tuple, "OSOnn", &numbers, &table, &arrays, &member, &members);
   const auto update = std::make_shared<Update>();
   update->numbers = Class<Numbers>::get(numbers);
   update->member = size_t(member);
@@ -109,10 +109,20 @@ void attach_update(EngineUse& use, PyObject* tuple) {
   for (const auto& [formula, tensor] : from_bytes<std::array<int64_t, 2>>(table)) {
     update->targets.push_back({{Formula(formula)}, size_t(tensor)});
   }
+  use.attach(update, Class<HeldArrays>::get(arrays));
+}
+
+namespace held {
+PyObject* create(PyObject*, PyObject* arguments) {
+  PyObject* arrays;
+  parse(arguments, "O!", &PyList_Type, &arrays);
   Handles handles;
   add_handles(handles, arrays, true);
-  use.attach(update, handles);
+  return Class<HeldArrays>::wrap(std::make_shared<HeldArrays>(handles));
 }
+
+PyMethodDef methods[] = {{}};
+}  // namespace held
 
 PyObject* push_update(PyObject*, PyObject* arguments) {
   PyObject *gradients, *update;
@@ -163,7 +173,17 @@ PyObject* wait(PyObject* self, PyObject* arguments) {
 
 PyObject* error(PyObject* self, PyObject*) { return to_text(Class<Use>::get(self)->error()); }
 
-PyMethodDef methods[] = {HVD_METHOD(wait), HVD_METHOD(error), {}};
+PyObject* spin(PyObject* self, PyObject* arguments) {
+  double seconds;
+  parse(arguments, "d", &seconds);
+  const Use& use = *Class<Use>::get(self);
+  without_gil([&, limit = now() + seconds] {
+    while (!use.done() && now() < limit) sched_yield();
+  });
+  return none();
+}
+
+PyMethodDef methods[] = {HVD_METHOD(wait), HVD_METHOD(error), HVD_METHOD(spin), {}};
 }  // namespace ticket
 
 namespace transfer {
@@ -228,8 +248,9 @@ PyObject* create(PyObject*, PyObject*) {
 }
 
 std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool tracked) {
-  PyObject *space, *key, *operation, *number, *inputs, *outputs, *extra = nullptr;
-  require(PyArg_UnpackTuple(arguments, "push", 6, 7, &space, &key, &operation, &number, &inputs, &outputs, &extra));
+  PyObject *space, *key, *operation, *number, *inputs, *outputs, *extra = Py_None, *residuals = Py_None;
+  require(PyArg_UnpackTuple(arguments, "push", 6, 8, &space, &key, &operation, &number, &inputs, &outputs, &extra,
+                            &residuals));
   int overflow;
   const long priority = PyLong_AsLongAndOverflow(number, &overflow);
   require(priority != -1 || !PyErr_Occurred());
@@ -249,8 +270,13 @@ std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool track
     g_prepare_gpu = nullptr;
   }
   use->tracked = tracked;
-  if (extra && tracked) use->tag = integer(extra);
-  else if (extra) attach_update(*use, extra);
+  if (extra != Py_None && tracked) use->tag = integer(extra);
+  else if (extra != Py_None) attach_update(*use, extra);
+  if (residuals != Py_None) {
+    Handles handles;
+    add_handles(handles, residuals, true);
+    use->attach_residuals(handles);
+  }
   of(self).submit(name_of(space, key), use);
   without_gil([&] { EngineUse::push(use); });
   return use;
@@ -402,6 +428,7 @@ void add_queue(PyObject* module) {
   g_handle_name = Ref(PyUnicode_InternFromString("handle")).release();
   g_value_name = Ref(PyUnicode_InternFromString("value")).release();
   Class<Use>::add<ticket::create>(module, "kvstore_hvd._native.Ticket", ticket::methods);
+  Class<HeldArrays>::add<held::create>(module, "kvstore_hvd._native.HeldArrays", held::methods);
   Class<Numbers>::add<numbers::create>(module, "kvstore_hvd._native.Numbers", numbers::methods);
   Class<Transfer>::add<transfer::create>(module, "kvstore_hvd._native.Transfer", transfer::methods);
   Class<Queue>::add<queue::create>(module, "kvstore_hvd._native.Queue", queue::methods);

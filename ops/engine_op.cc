@@ -74,7 +74,7 @@ bool is_blocked(ArrayHandle array) { return g_mx.chunk_is_blocked && g_mx.chunk_
 // On a blocked array MXNDArrayGetData would wait for the engine, and so for this very op. Where the
 // layout cannot be known, the slower DLPack export at least fails.
 char* address_of(ArrayHandle array) {
-  if (g_mx.chunk_is_blocked) {
+  if (g_mx.chunk_is_blocked || describe_array(array).device != kCpu) {
     char* data;
     check(g_mx.data(array, &data));
     return data;
@@ -101,6 +101,11 @@ bool holds(ArrayHandle array, size_t count, DType type, int64_t device) {
   check(g_mx.shape(array, &ndim, &dims));
   const auto own = size_t(std::accumulate(dims, dims + std::max(ndim, 0), int64_t(1), std::multiplies<>()));
   return facts.storage_type == kDenseStorage && facts.device == device && DType(code) == type && (own == count || count == 0);
+}
+
+const std::vector<ArrayHandle>& handles_in(const std::shared_ptr<HeldArrays>& held) {
+  static const std::vector<ArrayHandle> none;
+  return held ? held->handles : none;
 }
 
 bool by_chunk(ArrayHandle a, ArrayHandle b) { return std::less<void*>()(chunk_of(a), chunk_of(b)); }
@@ -229,14 +234,29 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
   }
 }
 
-void EngineUse::attach(std::shared_ptr<Update> planned, const Handles& arrays) {
+HeldArrays::HeldArrays(const Handles& arrays) {
+  for (ArrayHandle array : arrays) handles.push_back(array ? own_handle(array) : nullptr);
+}
+
+HeldArrays::~HeldArrays() {
+  for (ArrayHandle array : handles) {
+    if (array) g_mx.free(array);
+  }
+}
+
+void EngineUse::attach(std::shared_ptr<Update> planned, std::shared_ptr<HeldArrays> held) {
+  const std::vector<ArrayHandle>& arrays = held->handles;
   if (planned->targets.size() != rows.size() || arrays.size() != kUpdatedPerRow * rows.size()) {
     throw std::invalid_argument("an update needs a target and five arrays for each gradient");
   }
-  updated_.reserve(arrays.size());
-  for (size_t i = 0; i < arrays.size(); ++i) {
+  std::string purpose(signature);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    planned->targets[i].operands.type = rows[i].type;
+    purpose += char(planned->targets[i].operands.formula);
+  }
+  for (size_t i = 0, end = held->checked_for == purpose ? 0 : arrays.size(); i < end; ++i) {
     const Row& row = rows[i / kUpdatedPerRow];
-    Operands& operands = planned->targets[i / kUpdatedPerRow].operands;
+    const Operands& operands = planned->targets[i / kUpdatedPerRow].operands;
     const size_t place = i % kUpdatedPerRow, whole = size_t(row.bytes) / item_size(row.type);
     const bool is_half = row.type == DType::kFloat16;
     const bool needed = place == 0 || (place == 1 ? is_half : place - 2 < state_count(operands.formula));
@@ -245,10 +265,20 @@ void EngineUse::attach(std::shared_ptr<Update> planned, const Handles& arrays) {
         (needed && !holds(arrays[i], count, place > 0 && is_half ? DType::kFloat32 : row.type, row.device))) {
       throw std::invalid_argument("a weight or state does not fit its gradient");
     }
-    operands.type = row.type;
-    updated_.push_back(needed ? own_handle(arrays[i]) : nullptr);
   }
+  held->checked_for = std::move(purpose);
+  updated_ = std::move(held);
   update = std::move(planned);
+}
+
+void EngineUse::attach_residuals(const Handles& arrays) {
+  if (arrays.size() != rows.size()) throw std::invalid_argument("give one residual, or None, for each input");
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (arrays[i] && !holds(arrays[i], size_t(rows[i].bytes) / item_size(rows[i].type), rows[i].type, rows[i].device)) {
+      throw std::invalid_argument("a residual does not fit its input");
+    }
+  }
+  residuals_ = std::make_shared<HeldArrays>(arrays);
 }
 
 void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
@@ -257,8 +287,10 @@ void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   for (const Arrays& pair : use->arrays_) {
     if (pair.output) writes.push_back(pair.output);
   }
-  for (ArrayHandle array : use->updated_) {
-    if (array) writes.push_back(array);
+  for (const auto* held : {&use->updated_, &use->residuals_}) {
+    for (ArrayHandle array : handles_in(*held)) {
+      if (array) writes.push_back(array);
+    }
   }
   keep_distinct(writes);
   for (Arrays& pair : use->arrays_) {
@@ -326,11 +358,13 @@ void EngineUse::find_addresses() {
     rows[i].input = address_of(input);
     rows[i].output = output == input ? rows[i].input : output ? address_of(output) : nullptr;
   }
-  for (size_t i = 0; i < updated_.size(); ++i) {
+  for (ArrayHandle array : handles_in(residuals_)) residuals.push_back(array ? address_of(array) : nullptr);
+  const std::vector<ArrayHandle>& updated = handles_in(updated_);
+  for (size_t i = 0; i < updated.size(); ++i) {
     Operands& operands = update->targets[i / kUpdatedPerRow].operands;
     char** const places[] = {&operands.weight, &operands.master, operands.states, operands.states + 1, operands.states + 2};
-    if (updated_[i] && is_blocked(updated_[i])) g_mx.unblock_chunk(chunk_of(updated_[i]));
-    *places[i % kUpdatedPerRow] = updated_[i] ? address_of(updated_[i]) : nullptr;
+    if (updated[i] && is_blocked(updated[i])) g_mx.unblock_chunk(chunk_of(updated[i]));
+    *places[i % kUpdatedPerRow] = updated[i] ? address_of(updated[i]) : nullptr;
     operands.gradient = rows[i / kUpdatedPerRow].input;
   }
 }
@@ -355,9 +389,6 @@ EngineUse::~EngineUse() {
   for (const Arrays& pair : arrays_) {
     g_mx.free(pair.input);
     if (pair.output && pair.output != pair.input) g_mx.free(pair.output);
-  }
-  for (ArrayHandle array : updated_) {
-    if (array) g_mx.free(array);
   }
   for (ArrayHandle original : blocked_originals_) g_mx.free(original);
 }

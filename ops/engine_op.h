@@ -47,6 +47,16 @@ struct UnsupportedTypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+// Handles of our own, where some may be null. Making and checking them costs more than the rest of a push.
+struct HeldArrays {
+  explicit HeldArrays(const Handles& arrays);
+  HeldArrays(const HeldArrays&) = delete;
+  ~HeldArrays();
+
+  std::vector<ArrayHandle> handles;
+  std::string checked_for;  // the rows and formulas that they were last found to fit
+};
+
 struct EngineCallback {
   void (*function)(void* engine, void* parameter, const std::runtime_error* error);
   void* engine;
@@ -63,7 +73,10 @@ class EngineUse : public Use {
 
   // `arrays` has five for each row: the weight, its float32 master and three states, where some may be null.
   // Throws unless they fit the rows and the formulas.
-  void attach(std::shared_ptr<Update> planned, const Handles& arrays);
+  void attach(std::shared_ptr<Update> planned, std::shared_ptr<HeldArrays> arrays);
+
+  // One for each row, or null. Throws unless they fit.
+  void attach_residuals(const Handles& arrays);
 
   // After Queue::submit. Under NaiveEngine it returns only when the use has completed.
   // If it throws, the use has left the queue.
@@ -86,7 +99,8 @@ class EngineUse : public Use {
   std::shared_ptr<Queue> queue_;
   int priority_;
   std::pmr::vector<Arrays> arrays_{&arena_};  // handles of our own: the engine does not keep arrays alive
-  std::vector<ArrayHandle> updated_, blocked_originals_;
+  std::shared_ptr<HeldArrays> updated_, residuals_;
+  std::vector<ArrayHandle> blocked_originals_;
   Callback on_complete_{};
   bool dropped_in_push_ = false;
   std::shared_ptr<EngineUse> held_for_engine_;

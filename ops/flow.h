@@ -12,6 +12,7 @@ struct Recipe {
   Combiner combiner;
   double prescale;
   Scale after;
+  double threshold = 0;  // of 2bit compression, whose codes have the wire's type
 };
 
 // Adds the time since the last lap to a phase.

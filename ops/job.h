@@ -3,6 +3,7 @@
 
 #include "route.h"
 #include "shares.h"
+#include "two_bit.h"
 
 namespace hvd {
 
@@ -42,6 +43,7 @@ class Job {
 
  private:
   std::unique_ptr<Flow> make_flow(const Recipe& recipe) const {
+    if (recipe.threshold) return two_bit_flow(*transfer_, recipe);
     switch (plan_->kind) {
       case Plan::Kind::kAllreduce: return std::make_unique<Stream>(transfer_->rows, recipe, transfer_.get());
       case Plan::Kind::kReducescatter: return Shares::reducescatter(*transfer_, recipe, plan_->members, plan_->sizes);

@@ -10,6 +10,7 @@ PyMODINIT_FUNC PyInit__native() {
     add_host(module);
     add_process(module);
     add_batch_norm(module);
+    add_gpu(module);
     return module.release();
   } catch (const ErrorAlreadySet&) {
     return nullptr;

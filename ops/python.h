@@ -185,6 +185,7 @@ void add_queue(PyObject* module);
 void add_host(PyObject* module);
 void add_process(PyObject* module);
 void add_batch_norm(PyObject* module);
+void add_gpu(PyObject* module);
 
 // Whether this process is a forked child of one that had a queue.
 bool in_forked_child();

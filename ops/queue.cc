@@ -82,7 +82,8 @@ bool Queue::joins_bucket(Slot& slot) {
   fresh_bytes_ += use.bytes;
   // Only a stream of small tensors gets the whole cycle time: for larger ones, overlap matters more.
   deadline_ = std::min(opened_at_ + (fresh_bytes_ < kWorthARound ? cycle_ : lull_), latest_at_ + lull_);
-  due_ = due_ || !slot.company.expected() || fresh_bytes_ >= threshold_;
+  const bool keeps_a_gpu_busy = use.update && is_on_gpu(use) && use.bytes >= kWorthARound;
+  due_ = due_ || !slot.company.expected() || fresh_bytes_ >= threshold_ || keeps_a_gpu_busy;
   return first || due_ != was_due;
 }
 

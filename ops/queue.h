@@ -126,7 +126,8 @@ class Queue {
   const std::shared_ptr<std::atomic<int64_t>> waited_ns_ = std::make_shared<std::atomic<int64_t>>(0);
   std::shared_ptr<StepWait> step_ = std::make_shared<StepWait>(waited_ns_);
 
-  double gpu_spin_ = 0, idle_spin_ = 0;
+  double gpu_spin_ = 0;
+  std::atomic<double> idle_spin_{0};
   alignas(64) std::atomic<uint32_t> stirs_{0};  // what a spinning coordinator reads in place of `news_`
 };
 

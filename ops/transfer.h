@@ -32,6 +32,14 @@ class Transfer {
     if (use->bytes_summed == use->bytes) release(use, "");
   }
 
+  // By row, and null where there is none.
+  std::vector<char*> residuals() const {
+    std::vector<char*> all;
+    for (const auto& use : uses) all.insert(all.end(), use->residuals.begin(), use->residuals.end());
+    all.resize(rows.size());
+    return all;
+  }
+
   void finish(const std::string& error) {
     if (finished_.exchange(true)) return;
     for (const auto& use : uses) release(use, error);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "gpu_update.h"
 #include "helpers.h"
 
 namespace hvd {
@@ -54,6 +55,7 @@ void Update::finish(const std::shared_ptr<Use>& use) {
   use->update->numbers->when_given([use] {
     const Update& update = *use->update;
     if (!update.numbers->usable()) return use->end(update.numbers->error());
+    if (use->rows[0].device != kCpu) return use->end(gpu::update_alone(*use));
     for (size_t row = 0; row < use->rows.size(); ++row) {
       const size_t count = elements_of(use->rows[row]);
       const size_t each = update.targets[row].operands.formula == Formula::kLamb ? count : kLargestTask;

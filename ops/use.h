@@ -76,6 +76,7 @@ class Use {
   std::pmr::string signature{&arena_};
   std::pmr::vector<Row> rows{&arena_};
   std::shared_ptr<Update> update;
+  std::vector<char*> residuals;  // under 2bit compression, one for each row
   int64_t ready_event = 0;
   bool tracked = false;  // a thread may call wait()
   int64_t tag = 0;       // the caller's

@@ -53,8 +53,9 @@ class HostPlanner:
 
     def plan(self, batch: Batch) -> Plan | None:
         op, size = batch.operation, self._group.size
+        scales = op.prescale, op.postscale, batch.divisor
         recipes = [
-            (dtype, op.wire_dtype(dtype), op.combiner(dtype), op.prescale, op.postscale, batch.divisor)
+            (dtype, op.wire_dtype(dtype, size), op.combiner(dtype), *scales, op.threshold_for(dtype))
             for dtype in batch.dtypes
         ]
         route, sizes = self._sharing, []

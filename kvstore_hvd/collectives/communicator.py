@@ -25,7 +25,7 @@ from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally, encode_note
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import INTERNAL, NAMED, UNNAMED, space_prefix
-from kvstore_hvd.control.operation import CPU, Kind, Operation, Signature
+from kvstore_hvd.control.operation import CPU, DType, Kind, Operation, Signature, TensorSpec
 from kvstore_hvd.runtime.reply import Reply
 from kvstore_hvd.runtime.spaces import Space
 
@@ -89,8 +89,8 @@ class Communicator:
 
     def _bind(self, coordinator: Coordinator, prefix: bytes) -> None:
         self._coordinator, self._prefix = coordinator, prefix
-        # push(name, encoded operation, priority, inputs, outputs[, update]) takes an engine's arrays. Scripts
-        # come this way for every gradient, so it has no Python frame.
+        # push(name, encoded operation, priority, inputs, outputs[, update[, residuals]]) takes an engine's
+        # arrays. Scripts come this way for every gradient, so it has no Python frame.
         self.push: Callable[..., None] = functools.partial(coordinator.queue.push, prefix)
 
     def _sibling(self, coordinator: Coordinator, prefix: bytes) -> Communicator:
@@ -162,6 +162,16 @@ class Communicator:
             addresses, results = [each.address for each in made], [each.as_array for each in made]
         ticket, event = self._submit(name, operation, priority, sources, addresses)
         return Handle(ticket, lambda: [result() for result in results], keep=(sources, event))
+
+    def sum_at_once(self, name: str, values: np.ndarray, gpu_waits: bool) -> None:
+        """In place, for dense float64. While a GPU waits, this thread and the coordinator do not sleep."""
+        queue, spin, address = self._coordinator.queue, self._coordinator.gpu_spin, values.ctypes.data
+        table = array("q", (address, address, values.nbytes, DType.float64, CPU)).tobytes()
+        ticket = queue.submit(self._prefix, name, _sum_of_float64(values.shape), table, 0)
+        if gpu_waits and spin:
+            queue.set_idle_spin(spin)
+            ticket.spin(spin)
+        Handle(ticket).wait()
 
     def start_ragged(self, name: Name, operation: Operation, priority: int, tensors: list[Any]) -> Handle:
         """An allgather or alltoall. The result is the outputs, and for each the rows from each member."""
@@ -309,6 +319,11 @@ class Communicator:
         event = sources[-1].stream.record() if sources and devices[-1] != CPU else None
         submit = self._coordinator.queue.submit
         return self._call(submit, name, signature, table.tobytes(), event.ptr if event else 0, tag), event
+
+
+@functools.lru_cache(maxsize=1024)
+def _sum_of_float64(shape: Shape) -> bytes:
+    return Signature(Operation(Kind.ALLREDUCE), 0, (TensorSpec(DType.float64, shape),), (CPU,)).encode()
 
 
 def _engine_outputs(tensors: list[Any], wanted: Wanted) -> list[Any]:

@@ -178,7 +178,7 @@ def make_entry(
     if op.kind is Kind.ALLGATHER:
         nbytes = sum(count * tensor.row_bytes for counts in rows for count, tensor in zip(counts, tensors))
     else:
-        nbytes = sum(tensor.nbytes for tensor in tensors)
+        nbytes = sum(each.count + 1 if op.threshold_for(each.dtype) else each.nbytes for each in tensors)
     process_set = process_set_of(name)
     dtypes = {tensor.dtype for tensor in tensors}
     if op.kind in _FUSIBLE and len(dtypes) == 1 and (fuse_groups or not op.grouped):

@@ -104,6 +104,7 @@ class Operation(NamedTuple):
     label: str = ""  # what messages call the tensor, where its key would say too little
     optional: bool = False  # ranks that have joined stand in for it, as they do for any allreduce or barrier
     unless_equal: bool = False  # a broadcast of CPU arrays first compares checksums
+    threshold: float = 0.0  # if set, an allreduce compresses floats to 2bit codes; see ops/two_bit.h
     terms: tuple[Term, ...] = ()
 
     def encode(self) -> bytes:
@@ -118,6 +119,7 @@ class Operation(NamedTuple):
             self.label.encode(errors="backslashreplace").decode(),
             self.optional,
             self.unless_equal,
+            float(self.threshold),
             tuple(map(tuple, self.terms)),
         )
         return marshal.dumps(plain, 2)  # version 2 gives equal bytes for equal values
@@ -134,10 +136,16 @@ class Operation(NamedTuple):
             self.half_on_wire,
             self.copies,
             self.unless_equal,
+            self.threshold,
         )
 
-    def wire_dtype(self, dtype: DType) -> DType:
+    def threshold_for(self, dtype: DType) -> float:
+        return self.threshold if dtype in (DType.float16, DType.float32, DType.float64) else 0.0
+
+    def wire_dtype(self, dtype: DType, members: int) -> DType:
         """The type in which tensors of `dtype` are packed and combined."""
+        if self.threshold_for(dtype):
+            return DType.int8 if members < 2**7 else DType.int32
         if self.half_on_wire and dtype in (DType.float32, DType.float64):
             return DType.float16
         if self.averages and dtype in (DType.uint8, DType.int8, DType.int32):

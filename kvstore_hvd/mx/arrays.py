@@ -7,7 +7,6 @@ waits for an exchange holds up every later one, and the other ranks may need a l
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -16,6 +15,7 @@ import mxnet as mx
 import numpy as np
 
 from kvstore_hvd import _native
+from kvstore_hvd.backends.nccl.device_updates import read_memory
 from kvstore_hvd.errors import ArgumentError, CollectiveError
 from kvstore_hvd.mx import compat
 
@@ -122,10 +122,10 @@ def flat_part(array: Any, part: slice, like: Any) -> Any:
 
 def reader_of(array: Any) -> Callable[[], np.ndarray]:
     array.wait_to_read()
-    memory = (ctypes.c_char * (array.size * np.dtype(array.dtype).itemsize)).from_address(
-        compat.address_of(array)
-    )
-    return lambda: np.frombuffer(memory, array.dtype).copy()  # this keeps the array alive
+    address, device = compat.address_of(array), describe(array)[1]
+    return lambda: read_memory(
+        device, address, np.empty(array.size, array.dtype)
+    )  # this keeps the array alive
 
 
 def rows_of(sparse: Any) -> tuple[np.ndarray, np.ndarray]:

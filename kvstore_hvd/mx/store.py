@@ -17,8 +17,8 @@ from kvstore_hvd.collectives.process_sets import global_process_set
 from kvstore_hvd.mx import arrays, compat
 from kvstore_hvd.mx.arrays import NDArray
 from kvstore_hvd.mx.optimizer import OptimizerUpdate
-from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.training import store_names
+from kvstore_hvd.training.compression import codec_of
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.key_values import KeyValues
 from kvstore_hvd.training.parameters import Table
@@ -169,7 +169,7 @@ class Horovod(mx.kv.KVStore):
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         """{'type': 'fp16'}, or {'type': '2bit', 'threshold': t}. It applies to dense floating-point sums."""
-        self.exchange.compress(codec_of(compression_params, self.exchange.codec, self.num_workers))
+        self.exchange.compress(codec_of(compression_params, self.exchange.codec, self.exchange.arrays))
         self.compression = dict(compression_params)
 
     def set_optimizer(self, optimizer: Any) -> None:

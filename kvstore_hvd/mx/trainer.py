@@ -19,10 +19,9 @@ from kvstore_hvd.mx.distributed_optimizer import DistributedOptimizer, averages_
 from kvstore_hvd.mx.formulas import FusibleUpdate
 from kvstore_hvd.mx.loops import adapt_gluonts
 from kvstore_hvd.mx.store import Horovod, asked_to_update_on_store, chosen, claim, is_ours
-from kvstore_hvd.mx.two_bit import codec_of
 from kvstore_hvd.mx.watch import before_read, watch_of
 from kvstore_hvd.training.averaging import Averaging, mention_means
-from kvstore_hvd.training.compression import codec_for
+from kvstore_hvd.training.compression import codec_for, codec_of
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table, in_agreed_order, named
@@ -232,7 +231,7 @@ def _init_kvstore(original: Method, trainer: Any) -> None:
         adapter.is_starting = False
     if adapter.store and adapter.store.compression:
         exchange = adapter.replica.exchange
-        exchange.compress(codec_of(adapter.store.compression, exchange.codec, exchange.communicator.size))
+        exchange.compress(codec_of(adapter.store.compression, exchange.codec, arrays))
 
 
 @patch("gluon.Trainer._init_params", when=attached)

@@ -7,11 +7,9 @@ import numpy as np
 from kvstore_hvd.backends.batch_norm import SUM_ROWS, HostLoops, Loops, Pass
 from kvstore_hvd.backends.nccl.batch_norm import borrowed_loops
 from kvstore_hvd.backends.nccl.loading import load_cuda
-from kvstore_hvd.collectives.communicator import Result
 from kvstore_hvd.collectives.process_sets import global_process_set
-from kvstore_hvd.control.operation import CPU, Kind, Operation
+from kvstore_hvd.control.operation import CPU
 
-_SUM = Operation(Kind.ALLREDUCE)
 _CALLS = 16  # of one layer, before one backward pass
 _CLOSED = -1
 _HOST = HostLoops()
@@ -36,12 +34,12 @@ def _run(loops: Loops, layer: str, work: Pass, sums: np.ndarray) -> None:
         loops.measure(work, sums[5:])
         if work.training:
             sums[3:5] = sums[5:]
-            _sum_over_ranks(layer, f"backward pass, {_close_call(layer, work)}", sums[3:5])
+            _sum_over_ranks(layer, work, f"backward pass, {_close_call(layer, work)}", sums[3:5])
     elif work.training:
         _open_call(layer, work)
         sums[0] = work.outer * work.inner
         loops.measure(work, sums[1:3])
-        _sum_over_ranks(layer, "forward pass", sums[:3])
+        _sum_over_ranks(layer, work, "forward pass", sums[:3])
     loops.apply(work, sums)
 
 
@@ -65,8 +63,8 @@ def _close_call(layer: str, work: Pass) -> str:
     return f"call {call}"
 
 
-def _sum_over_ranks(layer: str, stage: str, rows: np.ndarray) -> None:
+def _sum_over_ranks(layer: str, work: Pass, stage: str, rows: np.ndarray) -> None:
     """In host memory and on a coordinator of their own, these never wait for gradients."""
     ranks = global_process_set.communicator
     if ranks.size > 1 or ranks.runtime.settings.force_exchange:
-        ranks.express.start(f"SyncBatchNorm layer {layer} ({stage})", _SUM, 0, [rows], Result.IN_PLACE).wait()
+        ranks.express.sum_at_once(f"SyncBatchNorm layer {layer} ({stage})", rows, work.device != CPU)

@@ -27,12 +27,13 @@ class Bucket:
         self.priority = max(each.priority for each in parameters)
         copies: list[Any] = [each.gradients() for each in parameters]
         self.gradients = [each[0] for each in copies]
+        self._residuals = exchange.codec.residuals([each.key for each in parameters], self.gradients)
         self._on_several = [each for each in copies if len(each) > 1]
 
     def sum(self, update: Any = None) -> None:
         """In place, over devices and ranks. `update` is for `Communicator.push`."""
         self.add_devices()
-        self._exchange.sum_group(self.key, self.gradients, self.priority, self.label, update)
+        self._exchange.sum_group(self.key, self.gradients, self.priority, self.label, update, self._residuals)
         for first, *others in self._on_several:
             for array in others:
                 self._exchange.arrays.copy_into(first, array)

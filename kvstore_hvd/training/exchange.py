@@ -70,7 +70,11 @@ class Exchange:
         self.state_loads = count
         terms = (_LOADS._replace(value=str(count)),) if count else ()
         self._summing = Operation(
-            Kind.ALLREDUCE, prescale=self._prescale, half_on_wire=self.codec.half_on_wire, terms=terms
+            Kind.ALLREDUCE,
+            prescale=self._prescale,
+            half_on_wire=self.codec.half_on_wire,
+            threshold=self.codec.threshold,
+            terms=terms + self.codec.terms,
         )
         self._encoded_sums: dict[str, bytes] = {}
         # For callers that push by themselves. It is empty if the codec has a say.
@@ -121,7 +125,7 @@ class Exchange:
         op = self._summing._replace(label=label, reduction=Reduction.AVERAGE if average else Reduction.SUM)
         encoded = self.codec.applies_to(values[0])
         gpus = {arrays.describe(value)[1] for value in values} - {CPU}
-        if len(values) > 1 and (encoded or len(gpus) < len(values)):  # NCCL takes one array from a GPU
+        if len(values) > 1 and (encoded or op.threshold or len(gpus) < len(values)):  # NCCL takes one a GPU
             if average and not arrays.is_float(values[0]):
                 # The sum may overflow, and only the end result may be truncated.
                 total = [arrays.add(values, "int64")]
@@ -132,15 +136,14 @@ class Exchange:
 
         results = self._outputs_for(values, outs)
         if encoded:
-            op, left_to_scale = op._replace(terms=op.terms + self.codec.terms), 1.0
-            if self.codec.scales_after:
-                left_to_scale = op.prescale * op.postscale / (self.communicator.size if average else 1)
-                op = Operation(Kind.ALLREDUCE, label=label, terms=op.terms)
             wire, decode = self.codec.encode(key, values[0])
             push(key, encode(op), priority, wire, wire)
-            decode(wire, results[0], left_to_scale)
+            decode(wire, results[0])
         else:
-            push(key, encode(op._replace(copies=len(values))), priority, list(values), results)
+            residuals = self.codec.residuals([key], values)
+            push(
+                key, encode(op._replace(copies=len(values))), priority, list(values), results, None, residuals
+            )
         return self._spread(results, outs)
 
     def sum_sparse(
@@ -155,13 +158,13 @@ class Exchange:
         rows = rows / (len(values) * self.communicator.size) if average else rows
         return self.arrays.from_rows(ids, rows, values[0])
 
-    def sum_group(self, key: Name, group: list[Any], priority: int, label: str, update: Any = None) -> None:
-        """In place. `update` is for `Communicator.push`."""
+    def sum_group(
+        self, key: Name, group: list[Any], priority: int, label: str, update: Any, residuals: Any
+    ) -> None:
+        """In place. The last two are for `Communicator.push`."""
         if label not in self._encoded_sums:
             self._encoded_sums[label] = self._summing._replace(grouped=len(group) > 1, label=label).encode()
-        self.communicator.push(
-            key, self._encoded_sums[label], priority, group, group, *filter(None, [update])
-        )
+        self.communicator.push(key, self._encoded_sums[label], priority, group, group, update, residuals)
 
     def update_shards(
         self, key: Name, group: list[Any], priority: int, label: str, update: Any, summed: bool

@@ -6,9 +6,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from kvstore_hvd._native import Numbers
+from kvstore_hvd._native import HeldArrays, Numbers
+from kvstore_hvd.backends.nccl import loading
+from kvstore_hvd.backends.nccl.device_updates import prepare_kernels
 from kvstore_hvd.control.formulas import Formula
-from kvstore_hvd.control.operation import CPU
+from kvstore_hvd.control.operation import CPU, DType
 from kvstore_hvd.log import logger
 from kvstore_hvd.training.buckets import Bucket, Buckets
 from kvstore_hvd.training.exchange import Exchange
@@ -51,7 +53,7 @@ class Fusible(Protocol):
 
 class _Fused(NamedTuple):
     table: bytes
-    arrays: list[Any]
+    arrays: HeldArrays
 
 
 class FusedUpdates:
@@ -109,6 +111,7 @@ class FusedUpdates:
                 operands := [self._optimizer.operands(p, shards, self.in_doubt) for p in bucket.parameters]
             ):
                 chosen[bucket] = list(filter(None, operands))
+                self._prepare_gpus(bucket, chosen[bucket])
             else:
                 reason = reason or f"the states of {bucket.label} have another form"
         fused = {each for bucket in chosen for each in bucket.parameters}
@@ -158,13 +161,20 @@ class FusedUpdates:
     def _refusal(self, parameter: Parameter) -> str:
         weight = (parameter.values() or [])[0]
         why = self._optimizer.refuses(weight) if self._exchange.is_dense(weight) else "is sparse"
-        if self._exchange.arrays.describe(weight)[1] != CPU:
-            why = "is on a GPU"
         return why and f"{parameter.label} {why}"
+
+    def _prepare_gpus(self, bucket: Bucket, operands: list[Operands]) -> None:
+        arrays = self._exchange.arrays
+        for gradient, each in zip(bucket.gradients, operands):
+            if (device := arrays.describe(gradient)[1]) != CPU:
+                dtype = DType[arrays.layout_of(gradient)[1]]
+                prepare_kernels(loading.load_cuda(), device, each.formula, dtype)
 
     def _why_unsharded(self) -> str:
         if self._exchange.codec.half_on_wire:
             return "the weights would travel as float16, like the gradients"
+        if self._exchange.codec.threshold:
+            return "its gradients are compressed to 2bit"
         return "its updates need whole tensors" if self._optimizer.needs_whole_tensors() else ""
 
     def _warn(self, reason: str) -> None:
@@ -179,7 +189,7 @@ def _lay_out(bucket: Bucket, operands: list[Operands], places: dict[Parameter, i
     for parameter, (formula, master, states) in zip(bucket.parameters, operands):
         table.extend((formula, places[parameter]))
         arrays += [(parameter.values() or [])[0], master, *states, *[None] * (3 - len(states))]
-    return _Fused(table.tobytes(), arrays)
+    return _Fused(table.tobytes(), HeldArrays(arrays))
 
 
 def give(numbers: Numbers, values: bytes, batch_size: float) -> None:

@@ -1,9 +1,24 @@
+import functools
+
 import pytest
 
 from kvstore_hvd.backends import nccl
+from support.interpreter import run_python
 
 
-@pytest.fixture(autouse=True)
-def _needs_a_gpu():
+@functools.cache
+def mxnet_has_cuda():
+    code = """
+        import importlib.util
+        if importlib.util.find_spec("mxnet"):
+            import mxnet
+            print(mxnet.runtime.Features().is_enabled("CUDA"))
+    """
+    return run_python(code) == "True"
+
+
+def pytest_runtest_setup(item):
     if not nccl.cuda_available():
         pytest.skip("needs a GPU and CuPy")
+    if item.path.name == "test_training.py" and not mxnet_has_cuda():
+        pytest.skip("needs a CUDA build of MXNet")

@@ -21,6 +21,18 @@ def world():
     return WORLD
 
 
+@pytest.fixture(autouse=True)
+def _default_context():
+    if not os.environ.get("TEST_ON_GPU"):
+        yield
+        return
+    import mxnet as mx
+
+    os.environ["NCCL_HOSTID"] = f"rank{WORLD.rank}"  # so that NCCL lets the ranks share a GPU
+    with mx.gpu():
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--reports", type=Reports, help="the folder of the suite that started this job")
 

@@ -32,7 +32,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", [*WAYS][:2])
+@pytest.mark.parametrize("way", WAYS)
 def test_a_pending_exchange_holds_up_no_other_operator(way):
     (start, expected), kv = WAYS[way], mx.kv.create("horovod")
     if RANK == 0:
@@ -56,3 +56,19 @@ def test_arrays_that_were_saved_from_a_gpu_load_on_the_cpu(kind):
         loaded, _ = host_pickle.loads(saved.replace(struct.pack("ii", 1, 77), struct.pack("ii", 2, 5)))[0]
     assert type(loaded) is type(array) and loaded.context == mx.cpu(0)
     assert (loaded.asnumpy() == values).all()
+
+
+def test_2bit_keys_in_opposite_orders_with_an_overflow():
+    """The tensors span several slots of shared memory, and the overflow is far from the start."""
+    kv, size = mx.kv.create("horovod"), 300_001
+    kv.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+    for step, expected in enumerate([(0, 0), (np.nan, 0.5 * SIZE), (0.5 * SIZE, 0)]):
+        values = np.full((2, size), 0.3, "float32")
+        values[0, -2] = np.inf if (step, RANK) == (1, 0) else 0.3
+        if (step, RANK > 0) == (2, True):
+            values[0] = 0.45  # rank 0 has kept its residual of 0.3, and the others are left with 0.1
+        arrays = [mx.nd.array(each) for each in values]
+        for key in (0, 1)[:: -1 if RANK % 2 else 1]:
+            kv.pushpull(key, arrays[key])
+        for array, wanted in zip(arrays, expected):
+            np.testing.assert_array_equal(array.asnumpy(), np.full(size, wanted))

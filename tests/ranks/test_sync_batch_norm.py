@@ -41,7 +41,9 @@ def between_convolutions(layer):
 
 def pair(wrap=lambda layer: layer, **options):
     options.update(gamma_initializer=mx.init.Constant(1.5 if options.get("scale", True) else 1))
-    nets = [wrap(kind(beta_initializer="ones", **options)) for kind in (hvd.SyncBatchNorm, nn.BatchNorm)]
+    layers = [kind(beta_initializer="ones", **options) for kind in (hvd.SyncBatchNorm, nn.BatchNorm)]
+    layers[1]._kwargs["cudnn_off"] = True  # cuDNN keeps the unbiased variance, and MXNet the biased one
+    nets = list(map(wrap, layers))
     for net in nets:
         net.initialize()
     return nets
@@ -207,9 +209,9 @@ def test_a_saved_symbol_loads_and_runs(tmp_path):
     net, reference = pair(between_convolutions)
     net.hybridize()
     compare(net, reference, 0)
-    net.export(str(tmp_path / "net"))
+    net.export(str(tmp_path / "net"), remove_amp_cast=False)
     files = [str(tmp_path / name) for name in ("net-symbol.json", "net-0000.params")]
-    loaded = mx.gluon.SymbolBlock.imports(files[0], "data", files[1])
+    loaded = mx.gluon.SymbolBlock.imports(files[0], "data", files[1], mx.current_context())
     x = mx.nd.array(data(1, RANK, (3, 4, 4)))
     assert_close([loaded(x).asnumpy()], [reference(x).asnumpy()], 2e-4)
     with mx.autograd.train_mode():

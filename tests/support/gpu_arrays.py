@@ -29,12 +29,18 @@ class _ManagedTensor(ctypes.Structure):
 
 
 def as_ndarray(array):
-    """MXNet knows nothing of CuPy's streams: synchronise after filling the array and before pushing it."""
+    """MXNet knows nothing of CuPy's streams: synchronise after filling the array and before pushing it.
+
+    A NumPy array claims to be on GPU 0, for a stand-in for CUDA.
+    """
+    place = (
+        (array.ctypes.data, _CUDA, 0)
+        if hasattr(array, "ctypes")
+        else (array.data.ptr, _CUDA, array.device.id)
+    )
     shape = (ctypes.c_int64 * array.ndim)(*array.shape)
     dtype = _TYPE_CODES[array.dtype.kind], 8 * array.itemsize, 1
-    tensor = _ManagedTensor(
-        array.data.ptr, _CUDA, array.device.id, array.ndim, *dtype, ctypes.addressof(shape)
-    )
+    tensor = _ManagedTensor(*place, array.ndim, *dtype, ctypes.addressof(shape))
     handle = c_void_p()
     mx.base.check_call(mx.base._LIB.MXNDArrayFromDLPackEx(ctypes.byref(tensor), False, ctypes.byref(handle)))
     result = mx.nd.NDArray(handle)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from kvstore_hvd import _native
 from kvstore_hvd.backends import mpi
 from kvstore_hvd.backends.base import Work
 from kvstore_hvd.backends.group import Group
@@ -103,6 +104,7 @@ class Cluster:
         monkeypatch.setattr(mpi, "allgather_objects", _Comm.allgather)
         monkeypatch.setattr(mpi, "duplicate", lambda c: _Comm(c.board, (c.key, "copy"), c.rank, c.size))
         monkeypatch.setattr(staging, "make_route", _Route)
+        monkeypatch.setattr(_native, "update_bytes", lambda _: 0)
         board = Switchboard()
         self.ranks = [Rank(number, host_of, board, Settings(**settings)) for number in range(len(host_of))]
 

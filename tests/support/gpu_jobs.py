@@ -4,12 +4,16 @@ import shutil
 
 from support.jobs import TESTS, run_job
 
+SHARING_A_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
+
+
+def gpu_mpi():
+    return "system" if shutil.which("ompi_info") else "mpich"
+
 
 def run_script(script, ranks, *arguments, env=None):
-    variables = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN", **(env or {})}
     command = [TESTS / "gpu" / "scripts" / script, *arguments]
-    mpi = "system" if shutil.which("ompi_info") else "mpich"
-    return run_job(command, ranks, mpi=mpi, env=variables, deadline=150)
+    return run_job(command, ranks, mpi=gpu_mpi(), env={**SHARING_A_GPU, **(env or {})}, deadline=150)
 
 
 def run_gpu_job(script, ranks, *arguments, env=None):

@@ -2,19 +2,23 @@
 
 import collections
 import ctypes
+import fcntl
 import functools
+import hashlib
 import itertools
 import os
 import subprocess
-import tempfile
 import threading
 import weakref
 from pathlib import Path
 
 import numpy as np
 
-from kvstore_hvd.backends.nccl.cuda import kernel_folder
+from kvstore_hvd.backends.nccl import device_updates, two_bit
+from kvstore_hvd.backends.nccl.cuda import SOURCES, kernel_folder, kernel_source
 from kvstore_hvd.backends.nccl.tiles import Cast
+from kvstore_hvd.control.formulas import Formula
+from kvstore_hvd.control.operation import DType
 from support.gpu_reference import PAIRS
 
 _OPS = Path(__file__).resolve().parents[2] / "ops"
@@ -32,10 +36,12 @@ static thread_local struct { unsigned x; } threadIdx, blockIdx, blockDim;
 static void* __cvta_global_to_generic(size_t address) { return reinterpret_cast<void*>(address); }
 static float half_to_float(unsigned short bits) { return float(hvd::bit_cast<hvd::Half>(bits)); }
 static unsigned short round_to_half(float value) { return hvd::Half(value).bits; }
-#include "numbers.cu"
-#include "pack.cu"
-#include "channels.cu"
-#include "batch_norm.cu"
+template <int kUse>
+double block_sum(double value) {
+  static thread_local double total;
+  return total = value + (threadIdx.x ? total : 0);
+}
+INCLUDES
 template <class... Arguments, size_t... kIndex>
 void call(void (*kernel)(Arguments...), void** values, std::index_sequence<kIndex...>) {
   kernel(*static_cast<Arguments*>(values[kIndex])...);
@@ -43,7 +49,7 @@ void call(void (*kernel)(Arguments...), void** values, std::index_sequence<kInde
 // As CUDA does, it takes a pointer to each argument. It refuses arguments of other sizes.
 template <class... Arguments>
 bool launch(void (*kernel)(Arguments...), int blocks, int threads, void** values, const char* sizes) {
-  if (std::string{char(sizeof(Arguments) / 4)...} != sizes) return false;
+  if (sizes && std::string{char(sizeof(Arguments) / 4)...} != sizes) return false;
   blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
     for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
@@ -61,6 +67,13 @@ KERNEL_NAMES = [
     *(f"{kernel}<{dtype}>" for kernel in ("measure_channels", "apply_lines") for dtype in _FLOATS),
     *(f"finish_channels<{dtype}>" for dtype in _FLOATS[1:]),
     "fold_rows<float64>",
+    *(
+        name
+        for each in Formula
+        for dtype in _FLOATS
+        for name in device_updates.kernel_names(each, DType[dtype])
+    ),
+    *(name for dtype in _FLOATS for name in two_bit.kernel_names(DType[dtype], DType.int8)),
 ]
 _build_lock = threading.Lock()
 _handles = itertools.count(1000)
@@ -70,12 +83,27 @@ NOT_READY = 600
 @functools.cache
 def _library():
     launchers = "".join(f"LAUNCHER(launch{index}, {name})\n" for index, name in enumerate(KERNEL_NAMES))
-    with tempfile.TemporaryDirectory() as folder:
-        output = str(Path(folder, "kernels.so"))
-        flags = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", f"-I{_OPS}", f"-I{kernel_folder()}"]
-        command = [os.environ.get("CXX", "c++"), *flags, "-x", "c++", "-", "-o", output]
-        subprocess.run(command, input=_PROLOGUE + launchers, text=True, check=True, timeout=120)
-        return ctypes.CDLL(output)
+    source = (
+        _PROLOGUE.replace("INCLUDES", "".join(f'#include "{name}"\n' for name in SOURCES[2:])) + launchers
+    )
+    # It takes seconds to build, so the processes of a test run share it.
+    parts = [source, kernel_source(), (_OPS / "scalars.h").read_text()]
+    output = _OPS.parent / "build" / f"kernels-{hashlib.sha1(''.join(parts).encode()).hexdigest()}.so"
+    output.parent.mkdir(exist_ok=True)
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not output.exists():
+            flags = [
+                "-std=c++17",
+                "-shared",
+                "-fPIC",
+                "-ffp-contract=off",
+                f"-I{_OPS}",
+                f"-I{kernel_folder()}",
+            ]
+            command = [os.environ.get("CXX", "c++"), *flags, "-x", "c++", "-", "-o", output]
+            subprocess.run(command, input=source, text=True, check=True, timeout=120)
+    return ctypes.CDLL(str(output))
 
 
 class Memory:
@@ -117,6 +145,31 @@ class HostCuda:
         self.query = lambda: 0 if self.running.is_set() else NOT_READY
         self._query = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda event: self.query())
         self.event_query = ctypes.cast(self._query, ctypes.c_void_p).value
+        self._memory, self._kernels = [], {}
+        self._functions = [
+            ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * count)(function)
+            for function, count in [
+                *[(lambda _: 0, 1)] * 2,
+                (self._driver_allocate, 2),
+                (lambda target, source, nbytes, _: ctypes.memmove(target, source, nbytes) * 0, 4),
+                (self._driver_launch, 11),
+                (lambda stream: self.log.append(("synchronize", stream)) or 0, 1),
+            ]
+        ]
+        self.driver = b"".join(map(bytes, self._functions))
+
+    def _driver_allocate(self, result, nbytes):
+        self._memory.append(Memory(nbytes))
+        ctypes.c_void_p.from_address(result).value = self._memory[-1].ptr
+        return 0
+
+    def _driver_launch(self, kernel, blocks, _y, _z, threads, *rest):
+        (name, function), (stream, arguments, _) = self._kernels[kernel], rest[3:]
+        self.log.append(("kernel", stream, name))
+        return not function(blocks % 2**32, threads % 2**32, ctypes.c_void_p(arguments), None)
+
+    def context(self):
+        return 1
 
     @property
     def device(self):
@@ -173,6 +226,8 @@ class HostCuda:
             pointers = (ctypes.c_void_p * len(values))(*(each.ctypes.data for each in values))
             assert function(*grid, *block, pointers, bytes(each.nbytes // 4 for each in values))
 
+        launch.ptr = next(_handles)
+        self._kernels[launch.ptr] = name, function
         return launch
 
 

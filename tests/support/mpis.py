@@ -40,6 +40,11 @@ def mpiexec(mpi):
     return found
 
 
+def any_mpi():
+    """A GPU machine may have only its own."""
+    return "mpich" if (_PREFIXES["mpich"] / "lib" / _LIBRARIES["mpich"]).exists() else "system"
+
+
 def library_env(mpi):
     """The variables that make mpi4py load this MPI's library."""
     if mpi == "system":

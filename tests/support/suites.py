@@ -14,6 +14,7 @@ import re
 import pytest
 
 from support.jobs import TESTS
+from support.mpis import any_mpi
 from support.suite_job import SuiteJob, describe_by_rank
 
 _UNLISTED = "collection"  # the one item of a file whose tests cannot be listed
@@ -59,7 +60,9 @@ def listing(paths, releases=None):
     """The tests, and why files are broken. Importing them starts MPI, so a job of one does it."""
     env = releases and {"PYTHONPATH": releases}
     try:
-        with contextlib.closing(SuiteJob(paths, [], 1, mpi=None, env=env, deadline=120)) as job:
+        with contextlib.closing(
+            SuiteJob(paths, [], 1, mpi=None, library=any_mpi(), env=env, deadline=120)
+        ) as job:
             report = job.await_collection()[0]
     except AssertionError as error:
         return [], {path.name: str(error) for each in paths for path in (each, *each.glob("*.py"))}

@@ -74,7 +74,7 @@ class _Model:
     def __init__(self, way, optimizer, alone, **options):
         self.way, self.alone, self.optimizer = way, alone, optimizer
         self.ranks = range(SIZE) if alone else [RANK]
-        self.contexts = options.get("contexts") or [mx.cpu()]
+        self.contexts = options.get("contexts") or [mx.current_context()]
         self.net, self.dtype = make_net(**options), "float32"
         self.params = list(self.net.collect_params().values())
         self.wrapped = "wrapped" in way and not alone

@@ -84,7 +84,7 @@ def test_cached_memory_is_released_for_a_buffer_that_does_not_fit(monkeypatch):
     released, cupy = [], mock.Mock()
     cupy.cuda.Memory, cupy.cuda.runtime.CUDARuntimeError = memory, MemoryError
     cupy.cuda.runtime.getDevice.return_value = 3
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: mock.Mock(cuEventQuery=0))
+    monkeypatch.setattr(cuda, "_driver_function", lambda _: 0)
     monkeypatch.setattr(cuda, "cache_releasers", [released.append])
     assert cuda.Cuda(cupy).allocate(2**20) == 2**20 and released == [3]
     with pytest.raises(CollectiveError, match=r"GPU 3 has no room .* 8 MiB.*HOROVOD_FUSION_THRESHOLD"):

@@ -28,6 +28,7 @@ _PLANNERS = {
     Kind.ALLREDUCE: reductions.plan_allreduce,
     Kind.REDUCE: reductions.plan_reduce,
     Kind.REDUCESCATTER: reductions.plan_reducescatter,
+    Kind.UPDATE: reductions.plan_update,
     Kind.BROADCAST: exchanges.plan_broadcast,
     Kind.ALLGATHER: exchanges.plan_allgather,
     Kind.ALLTOALL: exchanges.plan_alltoall,

@@ -23,6 +23,23 @@ Devices = tuple[tuple[int, ...], ...]  # by member
 _BUFFER_STEP = 2**21
 
 
+class _Growing:
+    """Device memory that doubles as need be, though past `most` only to the size asked for."""
+
+    def __init__(self, cuda: Cuda, settle: Callable[[], None], most: int) -> None:
+        self._cuda, self._settle, self._most = cuda, settle, most
+        self._memory: Any = None
+        self._capacity = 0
+
+    def __call__(self, nbytes: int) -> int:
+        if nbytes > self._capacity:
+            capacity = round_up(max(nbytes, min(2 * self._capacity, self._most)), _BUFFER_STEP)
+            self._settle()  # freeing memory during a collective can deadlock
+            self._memory, self._capacity = None, 0
+            self._memory, self._capacity = self._cuda.allocate(capacity), capacity
+        return self._memory.ptr if self._capacity else 0
+
+
 class Context:
     """One device's part of a ring."""
 
@@ -32,18 +49,9 @@ class Context:
         self.stream = cuda.stream()
         self.packer = Packer(cuda, self.stream, settings.batch_d2d_memcopies, settle)
         self.comms: dict[str, int] = {}  # by the link's name
-        self._cuda, self._settle, self._threshold = cuda, settle, settings.fusion_threshold
-        self._buffer: Any = None
-        self._capacity = 0
-
-    def buffer(self, nbytes: int) -> int:
-        """The address of the fusion buffer, grown to this size if need be."""
-        if nbytes > self._capacity:
-            capacity = round_up(max(nbytes, min(2 * self._capacity, self._threshold)), _BUFFER_STEP)
-            self._settle()  # freeing memory during a collective can deadlock
-            self._buffer, self._capacity = None, 0
-            self._buffer, self._capacity = self._cuda.allocate(capacity), capacity
-        return self._buffer.ptr if self._capacity else 0
+        # Each gives its address: the fusion buffer, and room for the tables of updates and 2bit codes.
+        self.buffer = _Growing(cuda, settle, settings.fusion_threshold)
+        self.scratch = _Growing(cuda, settle, 0)
 
 
 class Ring(NamedTuple):

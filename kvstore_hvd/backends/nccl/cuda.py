@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kvstore_hvd.errors import CollectiveError
 
-_SOURCES = ("half.cu", "numbers.cu", "pack.cu", "channels.cu", "batch_norm.cu")
+SOURCES = (
+    *("half.cu", "block_sum.cu"),  # only these two cannot be built for the host
+    *("numbers.cu", "pack.cu", "channels.cu", "batch_norm.cu"),
+    *("formulas.cu", "update_piece.cu", "update.cu", "two_bit.cu"),
+)
+# In the order of ops/gpu_update.h.
+_DRIVER = "CtxPushCurrent_v2 CtxPopCurrent_v2 MemAlloc_v2 MemcpyHtoDAsync_v2 LaunchKernel StreamSynchronize"
 _HIGHEST_PRIORITY = -100  # CUDA clamps it to the device's range
 
 # A framework adds a function that gives a device's cached memory back to CUDA.
@@ -20,11 +27,15 @@ cache_releasers: list[Callable[[int], None]] = []
 def kernel_folder() -> Path:
     package = Path(__file__).resolve().parents[2]
     installed = package / "kernels"
-    return installed if (installed / _SOURCES[0]).exists() else package.parent / "cuda"
+    return installed if (installed / SOURCES[0]).exists() else package.parent / "cuda"
 
 
 def kernel_source() -> str:
-    return "".join((kernel_folder() / name).read_text(encoding="utf-8") for name in _SOURCES)
+    return "".join((kernel_folder() / name).read_text(encoding="utf-8") for name in SOURCES)
+
+
+def _driver_function(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), f"cu{name}"), ctypes.c_void_p).value or 0
 
 
 class Cuda:
@@ -39,13 +50,17 @@ class Cuda:
         self.device_count: int = self._runtime.getDeviceCount()
         cupy.cuda.nvrtc.getVersion()  # a missing compiler should show now, not in the first exchange
         # The address of a C function that gives 0 for an event that has happened without an error.
-        self.event_query = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuEventQuery, ctypes.c_void_p).value or 0
+        self.event_query = _driver_function("EventQuery")
+        self.driver = array("Q", map(_driver_function, _DRIVER.split())).tobytes()
         self._source = kernel_source()
         self._kernels: dict[tuple[int, str], Any] = {}
         self._pinned_pool = cupy.cuda.PinnedMemoryPool()
 
     def use(self, device: int) -> None:
         self._runtime.setDevice(device)
+
+    def context(self) -> int:
+        return self._cupy.cuda.driver.ctxGetCurrent()
 
     def bus_id(self, device: int) -> str:
         return self._runtime.deviceGetPCIBusId(device)
@@ -99,7 +114,7 @@ class Cuda:
         key = self._runtime.getDevice(), name
         if key not in self._kernels:
             # Fused multiply-adds would round differently from the host back end.
-            options = ("--std=c++14", "--fmad=false")
+            options = ("--std=c++17", "--fmad=false")
             module = self._cupy.RawModule(code=self._source, options=options, name_expressions=[name])
             self._kernels[key] = module.get_function(name).kernel
         return self._kernels[key]

@@ -1,17 +1,20 @@
-"""Puts one run of a plan on its ring's streams: pack, exchange, unpack."""
+"""Puts one run of a plan on its ring's streams: pack, exchange, unpack, and any update."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from kvstore_hvd import _native
 from kvstore_hvd.backends.base import Phase, Work
 from kvstore_hvd.backends.nccl.api import Nccl
 from kvstore_hvd.backends.nccl.contexts import Context
 from kvstore_hvd.backends.nccl.cuda import Cuda
 from kvstore_hvd.backends.nccl.packer import Launch
-from kvstore_hvd.backends.nccl.plan import Call, HostStage, Plan, jobs, place
+from kvstore_hvd.backends.nccl.plan import Call, HostStage, Places, Plan, jobs, place
 from kvstore_hvd.backends.nccl.set_up import SetUpLimit
 from kvstore_hvd.backends.nccl.staging import HostLink
+from kvstore_hvd.backends.nccl.two_bit import Coder, make_coders
+from kvstore_hvd.control.operation import Kind
 
 _PHASES = ("pack", "reduce", "unpack")
 
@@ -36,9 +39,17 @@ class Flight:
         self._keep: list[Any] = []  # host memory that the streams still read
         self._marks: list[Any] = []  # events around the phases, on the first device
         self._awaited: list[tuple[int, Any]] = []  # devices and their events
+        self._coders: list[Coder] = []
+        self._update_bytes = 0  # of its table, if this flight runs an update
 
     def launch(self, host_link: HostLink | None) -> None:
-        table, events = self.work.transfer.table(), self.work.transfer.ready_events()
+        transfer, is_sharded = self.work.transfer, self.work.batch.operation.kind is Kind.UPDATE
+        table, events = (
+            _native.table_of_weights(transfer) if is_sharded else transfer.table(),
+            transfer.ready_events(),
+        )
+        if is_sharded or self._plan.may_update:
+            self._update_bytes = _native.update_bytes(transfer)
         unpacks = [self._pack(slot, table, events) for slot in range(len(self._contexts))]
         self._mark()
         if self._plan.alone:
@@ -49,6 +60,8 @@ class Flight:
             if isinstance(stage, HostStage):
                 assert host_link
                 host_link.allreduce(stage.calls, self._contexts, self._sends, self._keep)
+            elif isinstance(stage, Places):
+                self._update(stage)
             elif stage:
                 with self._limit.around(self.work.group), self._nccl.group():
                     for call in stage:
@@ -83,16 +96,22 @@ class Flight:
         )
         send, receive = placement[:2]
         if send is None or receive is None:
-            untouched = plan.alone and not packs and not unpacks
+            untouched = plan.alone and not (packs or unpacks or plan.coded)
             buffer = 0 if untouched else context.buffer(plan.nbytes)
             send, receive = buffer if send is None else send, buffer if receive is None else receive
         self._sends.append(send)
         self._receives.append(receive)
+        context.scratch(self._update_bytes)  # it must not grow in mid-flight
+        if plan.coded:
+            residuals = _native.residuals_of(self.work.transfer)
+            self._coders = make_coders(plan.coded, context, table, residuals, send, self._keep)
         for event in events:
             self._cuda.wait_event(context.stream, event)
         if slot == 0:
             self._mark()
         context.packer.launch(packs, 0, send)
+        for coder in self._coders:
+            coder.encode()
         return unpacks
 
     def _unpack(self, slot: int, launches: list[Launch]) -> None:
@@ -100,16 +119,29 @@ class Flight:
         cuda.use(context.device)
         # Waking takes about as long as an unpack. So the watcher sleeps through the exchange, which may
         # wait for other ranks, and spins through the unpack, which cannot.
-        events = []
-        if launches:
-            events.append(cuda.record(context.stream))
+        updates = self._plan.may_update and self._update_bytes
+        events = [cuda.record(context.stream)] if launches or updates or self._coders else []
+        if updates and launches and self._plan.sums:
+            self._update(self._plan.sums)
+        else:
             context.packer.launch(launches, self._receives[slot], 0)
+            for coder in self._coders:
+                coder.decode()
+            if updates:
+                self._update(Places())
         if slot == 0:
             self._mark()
-        events.append(cuda.record(context.stream, spin=bool(launches)))
+        events.append(cuda.record(context.stream, spin=bool(events)))
         self._awaited += [(context.device, event) for event in events]
         if not self._plan.alone:
             self._latest[context.device] = context.stream.ptr, events[0]
+
+    def _update(self, places: Places) -> None:
+        (context,), staging = self._contexts, self._cuda.allocate_pinned(self._update_bytes)
+        self._keep.append(staging)
+        memory = staging.ptr, context.scratch(self._update_bytes), self._receives[0]
+        offsets, hold_sums, are_half = places
+        _native.launch_updates(self.work.transfer, context.stream.ptr, *memory, offsets, hold_sums, are_half)
 
     def _await_turn(self) -> None:
         """NCCL can deadlock unless each GPU runs the calls of all its communicators in one order."""

@@ -55,9 +55,11 @@ class Packer:
         for (cast, pieces), table in zip(jobs, tables):
             if table is None:
                 plain = cast == BYTES and not self._batched and (pieces[:, 0] != NO_SOURCE).all()
-                launches.append(Launch(cast, None if plain else self._kernel(cast), pieces=pieces.tolist()))
+                launches.append(
+                    Launch(cast, None if plain else self.kernel(cast.kernel_name), pieces=pieces.tolist())
+                )
             else:
-                launches.append(Launch(cast, self._kernel(cast), address, len(table)))
+                launches.append(Launch(cast, self.kernel(cast.kernel_name), address, len(table)))
                 address += table.nbytes
         if len(self._cache) >= _MAX_CACHED:
             del self._cache[next(iter(self._cache))]
@@ -77,12 +79,17 @@ class Packer:
                     arguments = (0, source, target_base + target, count, *cast[2:])
                     kernel((-(-count // cast.tile_count),), (THREADS,), arguments, stream=self._stream)
 
-    def _kernel(self, cast: Cast) -> Any:
-        name = cast.kernel_name
+    def kernel(self, name: str) -> Any:
         if name not in self._kernels:
             self._settle()
             self._kernels[name] = self._cuda.kernel(name)
         return self._kernels[name]
+
+    def upload(self, address: int, table: np.ndarray, keep: list[Any]) -> None:
+        staging = self._cuda.allocate_pinned(table.nbytes)
+        keep.append(staging)
+        ctypes.memmove(staging.ptr, table.ctypes.data, table.nbytes)
+        self._cuda.copy(address, staging.ptr, table.nbytes, self._stream)
 
     def _upload(self, tables: list[np.ndarray], keep: list[Any]) -> int:
         nbytes = sum(table.nbytes for table in tables)
@@ -90,12 +97,8 @@ class Packer:
             return 0
         if self._used + nbytes > self._capacity:
             self._start_afresh(nbytes)
-        staging = self._cuda.allocate_pinned(nbytes)
-        keep.append(staging)
-        joined = np.concatenate(tables)
-        ctypes.memmove(staging.ptr, joined.ctypes.data, nbytes)
         address: int = self._arena.ptr + self._used
-        self._cuda.copy(address, staging.ptr, nbytes, self._stream)
+        self.upload(address, np.concatenate(tables), keep)
         self._used += nbytes
         return address
 

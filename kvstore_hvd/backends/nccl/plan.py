@@ -15,6 +15,7 @@ import numpy as np
 from kvstore_hvd.backends.group import Peers
 from kvstore_hvd.backends.nccl.packer import Job
 from kvstore_hvd.backends.nccl.tiles import NO_SOURCE, Cast
+from kvstore_hvd.control.operation import DType
 
 _ROW = struct.Struct("5q")
 
@@ -51,6 +52,26 @@ class HostStage(NamedTuple):
     calls: list[Call]
 
 
+class Places(NamedTuple):
+    """Where an update finds its tensors in the buffer. As a stage, it updates this member's shards."""
+
+    offsets: bytes = b""  # an int64 for each tensor, or none
+    hold_sums: bool = False  # or else the gradients do
+    are_half: bool = False
+
+
+class Coded(NamedTuple):
+    """The tensors of one type under 2bit compression. The arrays are as in a Move."""
+
+    dtype: DType
+    wire: DType
+    threshold: float
+    worth: float  # of one code in the result
+    tensors: np.ndarray
+    offsets: np.ndarray
+    counts: np.ndarray
+
+
 class Move(NamedTuple):
     """The pieces that one launch packs or unpacks."""
 
@@ -72,8 +93,10 @@ class Plan:
     links: list[Link]  # all that any member calls on, since making them takes every member
     copies: int = 1
     packs: list[Move] = field(default_factory=list)
-    stages: list[list[Call] | HostStage] = field(default_factory=list)  # each list is one group call
+    stages: list[list[Call] | HostStage | Places] = field(default_factory=list)  # each list is one group call
     unpacks: list[Move] = field(default_factory=list)
+    coded: list[Coded] = field(default_factory=list)
+    may_update: bool = False  # after the exchange, if this rank's uses ask for it
     nbytes: int = 0  # of the buffer
     alone: bool = False  # the only device of its set, so what is packed is already the result
 
@@ -84,6 +107,17 @@ class Plan:
     @cached_property
     def unpacked(self) -> Span:
         return _span(self.unpacks, [move.cast.source.itemsize for move in self.unpacks])
+
+    @cached_property
+    def sums(self) -> Places | None:
+        """Where the sums are, if an update can stand in for the unpack."""
+        wires = {move.cast.source is DType.float16 for move in self.unpacks}
+        if self.coded or len(wires) != 1 or any(move.cast.is_scaled for move in self.unpacks):
+            return None
+        offsets = np.zeros(1 + max(move.tensors.max() for move in self.unpacks), np.int64)
+        for move in self.unpacks:
+            offsets[move.tensors] = move.offsets
+        return Places(offsets.tobytes(), True, wires.pop())
 
 
 class Placement(NamedTuple):

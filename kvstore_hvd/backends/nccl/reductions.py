@@ -1,4 +1,4 @@
-"""The plans of allreduce, reduce and reducescatter. Each dtype of a batch has a section of the buffer."""
+"""The plans of the collectives that combine. Each dtype of a batch has a section of the buffer."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import numpy as np
 from kvstore_hvd.backends import tiers
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.nccl.layout import Blocks, add_move, flat_link, starts
-from kvstore_hvd.backends.nccl.plan import Call, HostStage, Link, Plan
+from kvstore_hvd.backends.nccl.plan import Call, Coded, HostStage, Link, Places, Plan
 from kvstore_hvd.backends.nccl.tiles import Cast
 from kvstore_hvd.control.batch import Batch
+from kvstore_hvd.control.formulas import shard_of
 from kvstore_hvd.control.operation import DType, Reduction, TensorSpec, share_of_rows
 from kvstore_hvd.settings import Hierarchy, Settings
 
@@ -43,9 +44,13 @@ def plan_allreduce(batch: Batch, group: Group, settings: Settings) -> Plan:
     steps = tiers.steps(len(links))
     stages: list[list[Call]] = [[] for _ in steps]
     shards = math.prod(link.size(copies) for link in links[:-1])
-    for section in _sections(batch):
-        blocks = _pack_whole(plan, section, shards * tiers.SHARD_ALIGNMENT if len(links) > 1 else 1)
-        add_move(plan.unpacks, section.unpack, section.indices, 0, blocks.offsets, section.counts)
+    for section in _sections(batch, group):
+        multiple = shards * tiers.SHARD_ALIGNMENT if len(links) > 1 else 1
+        if threshold := batch.operation.threshold_for(section.tensors[0].dtype):
+            blocks = _code_whole(plan, section, multiple, threshold)
+        else:
+            blocks = _pack_whole(plan, section, multiple)
+            add_move(plan.unpacks, section.unpack, section.indices, 0, blocks.offsets, section.counts)
         for slot in range(copies if blocks.nbytes else 0):
             # What this device holds on entering each tier: an offset and a size.
             held = [(blocks.start, blocks.nbytes)]
@@ -54,7 +59,7 @@ def plan_allreduce(batch: Batch, group: Group, settings: Settings) -> Plan:
                 held.append((held[-1][0] + link.rank(group.position, slot, copies) * shard, shard))
             for stage, (step, tier) in zip(stages, steps):
                 stage.append(_step_call(step, links[tier], held[tier : tier + 2], section, slot))
-    plan.stages = [*stages]
+    plan.stages, plan.may_update = [*stages], copies == 1
     if len(links) > 1 and settings.hierarchy is Hierarchy.HOST_STAGED:
         plan.stages[1], plan.links = HostStage(links[1].peers, stages[1]), links[:1]
     return plan
@@ -63,7 +68,7 @@ def plan_allreduce(batch: Batch, group: Group, settings: Settings) -> Plan:
 def plan_reduce(batch: Batch, group: Group, settings: Settings) -> Plan:
     plan, calls = Plan(_is_lone(batch), [flat_link(group)]), []
     root = group.ranks.index(batch.operation.root)
-    for section in _sections(batch):
+    for section in _sections(batch, group):
         blocks = _pack_whole(plan, section, 1)
         if root == group.position:
             add_move(plan.unpacks, section.unpack, section.indices, 0, blocks.offsets, section.counts)
@@ -75,7 +80,7 @@ def plan_reduce(batch: Batch, group: Group, settings: Settings) -> Plan:
 
 def plan_reducescatter(batch: Batch, group: Group, settings: Settings) -> Plan:
     plan, calls, own = Plan(_is_lone(batch), [flat_link(group)]), [], group.position
-    for section in _sections(batch):
+    for section in _sections(batch, group):
         rows = np.array([share_of_rows(tensor.shape[0], group.size) for tensor in section.tensors]).T
         counts = rows * [tensor.row_bytes // section.pack.source.itemsize for tensor in section.tensors]
         blocks = Blocks(plan, counts * section.wire.itemsize)
@@ -95,8 +100,30 @@ def plan_reducescatter(batch: Batch, group: Group, settings: Settings) -> Plan:
     return plan
 
 
+def plan_update(batch: Batch, group: Group, settings: Settings) -> Plan:
+    """Each member has a block, which takes the sums of its shards and then their new weights."""
+    link, own, sums = flat_link(group), group.position, not batch.operation.is_summed
+    plan, scatters, gathers = Plan(False, [link]), [], []
+    offsets = np.zeros(len(batch.entries[0].tensors), np.int64)
+    for section in _sections(batch, group):
+        shards = [shard_of(section.counts, member, group.size) for member in range(group.size)]  # type: ignore[arg-type]
+        counts = np.array([each.stop - each.start for each in shards])
+        within = np.array([each.start for each in shards]) * section.wire.itemsize
+        blocks = Blocks(plan, np.broadcast_to(counts.max(0) * section.wire.itemsize, counts.shape))
+        offsets[section.indices] = blocks.offsets[own]
+        start, nbytes = blocks.block_starts[own], blocks.block_bytes[own]
+        if sums:
+            add_move(plan.packs, section.pack, section.indices, within, blocks.offsets, counts)
+            scatters.append(Call("reduce_scatter", link, blocks.start, start, section.combine(nbytes)))
+        gathers.append(Call("allgather", link, start, blocks.start, (nbytes,)))
+        counts[own] = 0  # the update writes those itself
+        add_move(plan.unpacks, section.unpack, section.indices, within, blocks.offsets, counts)
+    plan.stages = [scatters, Places(offsets.tobytes(), sums, False), gathers]
+    return plan
+
+
 def _is_lone(batch: Batch) -> bool:
-    return len(batch.entries) == len(batch.entries[0].tensors) == 1
+    return len(batch.entries) == len(batch.entries[0].tensors) == 1 and not batch.operation.threshold
 
 
 def _links(batch: Batch, group: Group, settings: Settings) -> list[Link]:
@@ -118,6 +145,14 @@ def _pack_whole(plan: Plan, section: _Section, multiple: int) -> Blocks:
     return blocks
 
 
+def _code_whole(plan: Plan, section: _Section, multiple: int, threshold: float) -> Blocks:
+    blocks = Blocks(plan, (section.counts[None] + 1) * section.wire.itemsize, multiple)
+    worth = threshold * section.pack.scale * section.unpack.scale / section.unpack.divisor
+    types, places = (section.pack.source, section.wire), (section.indices, blocks.offsets[0], section.counts)
+    plan.coded.append(Coded(*types, threshold, worth, *places))
+    return blocks
+
+
 def _step_call(
     step: tiers.Step, link: Link, held: list[tuple[int, int]], section: _Section, slot: int
 ) -> Call:
@@ -135,13 +170,13 @@ def _reduce_call(group: Group, section: _Section, start: int, nbytes: int, root:
     return Call("reduce", flat_link(group), start, receive, (*section.combine(nbytes), root))
 
 
-def _sections(batch: Batch) -> Iterator[_Section]:
+def _sections(batch: Batch, group: Group) -> Iterator[_Section]:
     operation = batch.operation
     everything = [tensor for entry in batch.entries for tensor in entry.tensors]
     for dtype in batch.dtypes:
         combiner = operation.combiner(dtype)
         element = _ELEMENTS.get(dtype, dtype)
-        wire = element if dtype in _ELEMENTS else operation.wire_dtype(dtype)
+        wire = element if dtype in _ELEMENTS else operation.wire_dtype(dtype, group.size)
         indices = [index for index, tensor in enumerate(everything) if tensor.dtype is dtype]
         tensors = [everything[index] for index in indices]
         counts = np.array([tensor.nbytes // element.itemsize for tensor in tensors], np.int64)

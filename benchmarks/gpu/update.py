@@ -1,0 +1,85 @@
+"""Times the update kernel for ResNet-50 with Adam, beside a copy of the bytes that it must move."""
+
+from __future__ import annotations
+
+import argparse
+import math
+
+import numpy as np
+from models import RESNET50
+from timing import cupy, device_times, machine, print_table
+
+from kvstore_hvd.backends.nccl.device_updates import kernel_names
+from kvstore_hvd.backends.nccl.layout import round_up, starts
+from kvstore_hvd.backends.nccl.loading import load_cuda
+from kvstore_hvd.control.formulas import Formula
+from kvstore_hvd.control.operation import DType
+
+# As in cuda/update_piece.cu and cuda/formulas.cu.
+THREADS, TILE = 256, 2048
+WORDS = [
+    "first_tile",
+    "count",
+    "sums",
+    "half",
+    "gradient",
+    "weight",
+    "master",
+    "mean",
+    "variance",
+    "third",
+    "gathered",
+]
+PIECE = np.dtype([*((name, np.int64) for name in WORDS), ("coefficients", np.float32, 11)], align=True)
+BETA1, BETA2, EPSILON, RATE = np.float32([0.9, 0.999, 1e-8, 1e-3])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=31)
+    options = parser.parse_args()
+    counts = np.array([math.prod(shape) for shape in RESNET50])
+    offsets, tiles = starts(round_up(counts, 4)), -(-counts // TILE)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        buffer = cupy.random.rand(int(offsets[-1] + counts[-1]), dtype="float32")
+        arrays = {name: [cupy.random.rand(int(n), dtype="float32") for n in counts] for name in WORDS[4:9]}
+        del arrays["master"]
+        arrays["sums"] = [buffer[start : start + count] for start, count in zip(offsets, counts)]
+        pieces = np.zeros(len(counts), PIECE)
+        pieces["first_tile"], pieces["count"] = starts(tiles), counts
+        pieces["coefficients"] = 1, math.inf, BETA1, BETA2, EPSILON, 0, math.inf, RATE, 0, 1, 1
+        for name, each in arrays.items():
+            pieces[name] = [array.data.ptr for array in each]
+        table, kernel = (
+            cupy.asarray(pieces.view(np.uint8)),
+            load_cuda().kernel(*kernel_names(Formula.ADAM, DType.float32)),
+        )
+
+        def update() -> None:
+            kernel((int(tiles.sum()),), (THREADS,), (table.data.ptr, len(pieces), 0), stream=stream)
+
+        def joined(*names: str) -> list:
+            return [cupy.concatenate(arrays[name]) for name in names]
+
+        sums, weight, mean, variance = joined("sums", "weight", "mean", "variance")
+        mean, variance = BETA1 * mean + (1 - BETA1) * sums, BETA2 * variance + (1 - BETA2) * sums**2
+        expected = sums, weight - RATE * mean / (cupy.sqrt(variance) + EPSILON), mean, variance
+        update()
+        for actual, wanted in zip(joined("gradient", "weight", "mean", "variance"), expected):
+            cupy.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
+
+        # It reads the sums, the weights and two states, and writes the gradients, the weights and the states.
+        source, target = cupy.random.rand(2, 4 * int(counts.sum()), dtype="float32")
+        sides = {
+            "update": update,
+            "copy": lambda: target.data.copy_from_device_async(source.data, source.nbytes, stream),
+        }
+        times = device_times(sides, stream, options.repeats)
+    print(f"{machine()}\nMicroseconds, median (quartiles) of {options.repeats}\n")
+    print_table(
+        [*times.items(), ("of the copy's speed", f"{times['copy'].median / times['update'].median:.1%}")]
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""Training on a CUDA build of MXNet: suites of tests/ranks, with the GPU as MXNet's default context."""
+
+from support.gpu_jobs import SHARING_A_GPU, gpu_mpi, run_gpu_job, run_script
+from support.suites import Suite
+
+
+def on_gpu(files, ranks=2, **env):
+    # TF32 would round more coarsely than these tests allow.
+    variables = {**SHARING_A_GPU, "TEST_ON_GPU": 1, "NVIDIA_TF32_OVERRIDE": 0, **env}
+    return Suite(files, ranks, mpi=gpu_mpi(), env=variables)
+
+
+test_fused = on_gpu(["test_fused.py"])
+test_sharded = on_gpu(["test_fused.py"], 3, KVSTORE_HVD_SHARD_OPTIMIZER=1)
+test_layers_and_skips = on_gpu(["test_sync_batch_norm.py", "test_store_devices.py", "test_trainer_skips.py"])
+
+
+def test_contexts_compression_and_resuming():
+    run_gpu_job("training.py", 2, env={"HOROVOD_NUM_NCCL_STREAMS": 2})
+
+
+def test_two_ranks_on_one_gpu_are_told_what_to_do():
+    job = run_script("same_gpu.py", 2)
+    assert job.status != 0 and "The coordinator failed" not in job.output, job.output
+    assert "Ranks [0, 1] use the same GPU" in job.output and "mx.gpu(hvd.local_rank())" in job.output, (
+        job.output
+    )
