@@ -267,7 +267,7 @@ def updaters_of(holder: Any) -> list[Any]:
 def is_unchanged(updater: Any, optimizer: Any) -> bool:
     """Whether MXNet 1's own code would run, and no subclass's or replacement."""
     own = vars(mx.optimizer.optimizer)
-    names = ("update", "update_multi_precision", "_update_impl", "_get_lr", "_get_wd")
+    names = ("update", "update_multi_precision", "_update_impl", "_get_lr", "_get_wd", "_get_lrs", "_get_wds")
     methods = [type(updater).__call__, *(getattr(optimizer, name, optimizer.update) for name in names)]
     is_wrapped = updater.optimizer is not optimizer
     return (
@@ -286,16 +286,19 @@ def keeps_its_stages(trainer: Any) -> bool:
     )
 
 
-def count_update(optimizer: Any, slots: list[Any], device: int) -> tuple[list[Any], list[Any], list[int]]:
-    """As MXNet 1 does in an update. Returns the rates, the decays and the counts."""
+def count_update(optimizer: Any, slots: list[Any], device: int) -> tuple[dict[Any, float], dict[Any, int]]:
+    """As MXNet 1 does in an update. Returns by slot the rates before their multipliers, and the counts."""
     optimizer._set_current_context(device)
-    counts, rates, each = optimizer._index_update_count, [], len(slots)
-    if optimizer.lr_scheduler and len(set(map(counts.get, slots))) > 1:
-        each = optimizer.aggregate_num or 1 if type(optimizer).__name__ == "SGD" else 1
+    counts, rates = optimizer._index_update_count, {}
+    if len(set(map(counts.get, slots))) == 1:
+        optimizer._update_count(slots[0])
+        counts.update(dict.fromkeys(slots, counts[slots[0]]))
+        return dict.fromkeys(slots, optimizer.learning_rate), counts
+    each = optimizer.aggregate_num or 1 if type(optimizer).__name__ == "SGD" else 1
     for first in range(0, len(slots), each):  # the schedule goes by the highest count so far
         optimizer._update_count(slots[first : first + each])
-        rates += optimizer._get_lrs(slots[first : first + each])
-    return rates, optimizer._get_wds(slots), [counts[slot] for slot in slots]
+        rates.update(dict.fromkeys(slots[first : first + each], optimizer.learning_rate))
+    return rates, counts
 
 
 def native_version() -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,10 +15,11 @@ import numpy as np
 
 from kvstore_hvd.control.formulas import Common, Formula
 from kvstore_hvd.mx import arrays, compat
-from kvstore_hvd.mx.optimizer import OptimizerUpdate
+from kvstore_hvd.mx.optimizer import MULTIPLIERS, OptimizerUpdate
 from kvstore_hvd.training.fused import Operands
 from kvstore_hvd.training.parameters import Parameter
 from kvstore_hvd.training.shards import Shards, map_states
+from kvstore_hvd.training.trained import are_same
 
 
 class _Row(NamedTuple):
@@ -40,7 +43,18 @@ _ROWS = {
 _UNSET = Common(1.0, math.inf, 0.0, 0.0, 0.0, 0.0, math.inf)
 
 
+class _Counted(NamedTuple):
+    """Of the parameters that were last counted."""
+
+    basis: list[Any]
+    slots: list[Any]  # in the order of their updates
+    columns: list[Any]  # the same, in the order of the numbers
+    multipliers: list[list[float]]  # of the rate and of the decay, likewise
+
+
 class FusibleUpdate(OptimizerUpdate):
+    _counted: _Counted | None = None
+
     @functools.cached_property
     def _spare_momenta(self) -> dict[Any, Any]:
         return {}
@@ -64,10 +78,10 @@ class FusibleUpdate(OptimizerUpdate):
             return ""
         return f"is {np.dtype(weight.dtype)}{' without multi_precision' * arrays.is_float(weight)}"
 
-    def identity(self, parameters: Sequence[Parameter]) -> list[Any]:
+    def basis(self) -> list[Any]:
         optimizer, states = self.optimizer, self._updaters()[0].states
         has_momentum = bool(getattr(optimizer, "momentum", 0) > 0)
-        return [optimizer, states, has_momentum, *(states.get(each.slots[0]) for each in parameters)]
+        return [optimizer, states, has_momentum, *states.values()]
 
     def operands(self, parameter: Parameter, shards: Shards | None, in_doubt: bool) -> Operands | None:
         copies = parameter.values() or []
@@ -97,21 +111,32 @@ class FusibleUpdate(OptimizerUpdate):
         return Operands(row.formulas[count], master, found)
 
     def count_update(self, parameters: Sequence[Parameter], columns: list[int], per_batch: bool) -> bytes:
-        optimizer, slots = self.optimizer, [each.slots[0] for each in parameters]
-        self._follow_devices((parameters[0].values() or [])[:1])
-        counted = compat.count_update(optimizer, slots, self._devices[0])
-        rates, decays, counts = ([values[index] for index in columns] for values in counted)
+        optimizer, counted = self.optimizer, self._count_plan(parameters, columns)
+        by_slot = compat.count_update(optimizer, counted.slots, self._devices[0])
+        rates, counts = (list(map(each.__getitem__, counted.columns)) for each in by_slot)
+        rates = list(map(operator.mul, rates, counted.multipliers[0]))
+        decays = map(operator.mul, itertools.repeat(optimizer.wd), counted.multipliers[1])
         given = {field: getattr(optimizer, name) for field, name in _ROWS[self.name].attributes.items()}
         given["gradient_bound"] = optimizer.clip_gradient
         common = _UNSET._replace(**{field: value for field, value in given.items() if value and value > 0})
         scale = self._trainer.scale if per_batch and self._trainer else optimizer.rescale_grad
-        corrections = []
+        corrections: list[float] = []
         for beta in (common.beta1, common.beta2):
             corrects = self.name == "Adam" or (self.name == "LAMB" and optimizer.bias_correction)
             by_count = {count: 1 - beta**count if corrects else 1 for count in set(counts)}
-            corrections += [by_count[count] for count in counts]
+            corrections += map(by_count.__getitem__, counts)
         common = common._replace(rescale=scale * self._averaging_factor())
         return array("d", [*common, *rates, *decays, *corrections]).tobytes()
+
+    def _count_plan(self, parameters: Sequence[Parameter], columns: list[int]) -> _Counted:
+        multipliers = self.multipliers()
+        if not self._counted or not are_same(self._counted.basis, [parameters, multipliers]):
+            self._follow_devices((parameters[0].values() or [])[:1])
+            ordered = [parameters[index] for index in columns]
+            factors = [[multipliers.get((name, each.key), 1.0) for each in ordered] for name in MULTIPLIERS]
+            slots = ([each.slots[0] for each in some] for some in (parameters, ordered))
+            self._counted = _Counted([parameters, multipliers], next(slots), next(slots), factors)
+        return self._counted
 
     def _whole(self, parameter: Parameter, weight: Any, in_doubt: bool) -> Any:
         self.unshard([parameter])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 import cloudpickle
@@ -22,7 +24,8 @@ applying: ContextVar[bool] = ContextVar("applying", default=False)
 _NATURES = {"SGLD": Nature.NOISY, "Nadam": Nature.ORDERED, "LBSGD": Nature.ORDERED, "LARS": Nature.ORDERED}
 _NO_SETTINGS = frozenset({"aggregate_num", "allow_np_array", "sym_info", "rank", "local_rank"})  # per process
 _TITLES = {"lr": "learning_rate (lr)", "wd": "weight decay (wd)"}
-_MULTIPLIERS = ("lr_mult", "wd_mult")
+MULTIPLIERS = ("lr_mult", "wd_mult")
+_multipliers_of = attrgetter(*MULTIPLIERS)
 
 
 def _is_mxnets(thing: Any) -> bool:
@@ -42,6 +45,8 @@ class OptimizerUpdate(OptimizerStates):
         super().__init__(updaters, table, trainer)
         self._on_a_store = on_a_store
         self._devices: list[int] = []
+        self._multipliers: dict[Setting, float] = {}
+        self._multipliers_basis: list[Any] = []
         self._runs_once = False  # for good, as the other devices' states fall behind
 
     @property
@@ -64,11 +69,22 @@ class OptimizerUpdate(OptimizerStates):
             (_TITLES.get(name, name), None): describe(values[name])
             for name in sorted(values.keys() - _NO_SETTINGS)
         }
-        for key, slots in self._slots_by_key().items():
-            for name in _MULTIPLIERS:
-                if (multiplier := _multiplier(optimizer, name, slots[0])) != 1:
-                    settings[name, key] = float(multiplier)
-        return settings
+        return {**settings, **self.multipliers()}
+
+    def multipliers(self) -> dict[Setting, float]:
+        """Those that are not 1. It is the same dict for as long as they stay the same."""
+        optimizer = self.optimizer
+        given = [*map(_multipliers_of, optimizer.param_dict.values())]
+        basis = [given, optimizer.lr_mult, optimizer.wd_mult, optimizer.idx2name]
+        if basis != self._multipliers_basis:
+            self._multipliers_basis = list(map(copy.copy, basis))
+            self._multipliers = {
+                (name, key): float(multiplier)
+                for key, slots in self._slots_by_key().items()
+                for name in MULTIPLIERS
+                if (multiplier := _multiplier(optimizer, name, slots[0])) != 1
+            }
+        return self._multipliers
 
     def export_schedule(self) -> bytes:
         with contextlib.suppress(Exception):  # the replica check tells if one that cannot travel matters

@@ -45,6 +45,7 @@ class TrainerAdapter:
         self.stored = store.stored if store and self.trainer.store_options["update_on_kvstore"] else None
         self.batch_size: Any = None  # of the present call of step or update
         self.is_starting = self._devices_are_summed = False
+        self._marked: tuple[list[Parameter], list[Any]] = [], []  # the trained ones, and their arrays
         self.in_one_go = False  # the present call of step leaves the sums to the update
         # As in Horovod, a DistributedOptimizer sums over the ranks only when it updates.
         self._sums_in_update = not store and isinstance(self.trainer.optimizer, DistributedOptimizer)
@@ -137,15 +138,15 @@ class TrainerAdapter:
             self._prepare_late_sums(ignore_stale)
         summed = not (self._sums_in_update or self.in_one_go)
         scaler, trained = self.trainer.loss_scaler, replica.trained()
-        weights = [array for each in trained for array in data_of(self.params[each])]
-        updates_all = not ignore_stale and scaler is None and take_fresh_marks(weights)
+        if trained is not self._marked[0]:
+            self._marked = trained, [array for each in trained for array in data_of(self.params[each])]
+        updates_all = not ignore_stale and scaler is None and take_fresh_marks(self._marked[1])
         if not (summed or updates_all):
             replica.sum_gradients()
         self.stale.before_update(ignore_stale)
         if scaler is not None and scaler.has_overflow(self.trainer.params):
-            self.set_fresh(
-                trained if ignore_stale else [], False
-            )  # or the infinite sums would be added again
+            if ignore_stale:
+                self.set_fresh(trained, False)  # or the infinite sums would be added again
             trained = []
         elif not updates_all:
             trained = self.stale.take_fresh(trained, ignore_stale)

@@ -16,6 +16,7 @@ from kvstore_hvd.training.buckets import Bucket, Buckets
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter
 from kvstore_hvd.training.shards import Shards
+from kvstore_hvd.training.trained import are_same
 
 
 class Operands(NamedTuple):
@@ -35,8 +36,8 @@ class Fusible(Protocol):
     def refuses(self, weight: Any) -> str:
         """Why the framework's own code must run for this dense one, if it must."""
 
-    def identity(self, parameters: Sequence[Parameter]) -> list[Any]:
-        """Objects that are replaced whenever these parameters' operands may be."""
+    def basis(self) -> list[Any]:
+        """Objects that are replaced whenever any parameter's states are."""
 
     def operands(self, parameter: Parameter, shards: Shards | None, in_doubt: bool) -> Operands | None:
         """Its states are made if need be. None if they have another form than the formula's.
@@ -73,8 +74,7 @@ class FusedUpdates:
         self._on_several: list[list[Any]] = []
         self._shards = Shards(exchange) if self.may_shard else None
         self._is_sharded = self._has_warned = False
-        self._held: list[Any] = []  # so that their ids are not reused
-        self._ids: list[int] | None = None
+        self._basis: list[Any] = []
 
     def obstacle(self) -> str:
         if not self._settings.fuse_updates:
@@ -91,11 +91,8 @@ class FusedUpdates:
         members = [each for bucket in buckets.together for each in bucket.parameters]
         return not (self.obstacle() or buckets.apart or any(map(self._refusal, members)))
 
-    def is_planned(self, parameters: Sequence[Parameter], buckets: Buckets) -> bool:
-        return (
-            self._ids == list(map(id, self._identity(parameters, buckets)))
-            and self._obstacle == self.obstacle()
-        )
+    def is_planned(self, buckets: Buckets) -> bool:
+        return are_same(self._basis, self._present_basis(buckets)) and self._obstacle == self.obstacle()
 
     def plan(self, in_update_order: Sequence[Parameter], buckets: Buckets) -> str:
         """Returns how they are updated, and why, for the job's summary."""
@@ -123,8 +120,7 @@ class FusedUpdates:
         places = {self._parameters[index]: place for place, index in enumerate(self._columns)}
         self.buckets = {bucket: _lay_out(bucket, operands, places) for bucket, operands in chosen.items()}
         self._on_several = [copies for each in self._parameters if len(copies := each.values() or []) > 1]
-        self._held = self._identity(in_update_order, buckets)
-        self._ids = list(map(id, self._held))
+        self._basis = self._present_basis(buckets)
         if self.rest and not reason:
             reason = f"{self.rest[0].label} is sparse, compressed or on several GPUs of one rank"
         if self.may_shard and (unsharded or reason) and not self._has_warned:
@@ -154,9 +150,8 @@ class FusedUpdates:
             for weight in others:
                 exchange.arrays.copy_into(first, weight)
 
-    def _identity(self, parameters: Sequence[Parameter], buckets: Buckets) -> list[Any]:
-        weights = [each.values()[0] for each in parameters]  # type: ignore[index]
-        return [buckets, self.in_doubt, *weights, *self._optimizer.identity(parameters)]
+    def _present_basis(self, buckets: Buckets) -> list[Any]:
+        return [buckets, self.in_doubt, *self._optimizer.basis()]
 
     def _refusal(self, parameter: Parameter) -> str:
         weight = (parameter.values() or [])[0]

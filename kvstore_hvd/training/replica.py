@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kvstore_hvd._native import Numbers
 from kvstore_hvd.collectives.recorded import cast_votes
@@ -18,6 +17,7 @@ from kvstore_hvd.training.fused import FusedUpdates, Fusible, give
 from kvstore_hvd.training.parameters import Parameter, Role, Table
 from kvstore_hvd.training.same_data import notice_same_data
 from kvstore_hvd.training.step_end import end_step
+from kvstore_hvd.training.trained import Trained
 from kvstore_hvd.training.update import Nature, Update
 
 # A first step that does not wait cannot know rank 0's order of layers, so its buckets follow the keys.
@@ -53,7 +53,7 @@ class Replica:
         self._meeting: Meeting | None = None  # until its order of layers is in use
         self._finishes = object()
         self._fused = FusedUpdates(exchange, fusible) if fusible else None
-        self._buckets: dict[tuple[int, ...], tuple[list[Any], Buckets]] = {}  # by the ids of what it holds
+        self._trained: Trained | None = None
         self._summary = exchange.communicator.runtime.summary
         self._unequal_passes: set[int] = set()  # of `step_apart`, in which the ranks keep their own settings
         self._draws_noise: bool | None = False  # None until the next update has shown it
@@ -62,7 +62,13 @@ class Replica:
         return self  # copying a net reaches its trainer, but the copy takes no part in it
 
     def trained(self) -> list[Parameter]:
-        return [each for each in self.table.in_update_order if each.gradients()]
+        """In the order of their updates. It is the same list for as long as their arrays are the same."""
+        return self._look().parameters
+
+    def _look(self) -> Trained:
+        if not (self._trained and self._trained.holds()):
+            self._trained = Trained(self.exchange, self.table, self.groups)
+        return self._trained
 
     def begin(self) -> None:
         """Further calls in the same step do nothing."""
@@ -77,12 +83,12 @@ class Replica:
     def sum_gradients(self) -> None:
         self.begin()
         notice_same_data(self.exchange, self.trained)
-        self._buckets_of(self.trained()).sum()
+        self._look().buckets().sum()
 
     def update(
         self, parameters: Sequence[Parameter], batch_size: float | None = None, summed: bool = True
     ) -> None:
-        """Update these, which are in the order of `trained`. Unless they are `summed`, they are all of those.
+        """Update these, which `trained` has just given. Unless they are `summed`, they are all of those.
 
         If all updates are fused it returns at once. Otherwise it waits for the other ranks' scripts, though
         for no computation. Either way the ranks make the same exchanges.
@@ -90,22 +96,23 @@ class Replica:
         self.begin()
         if not summed:
             notice_same_data(self.exchange, self.trained)
-        fused, buckets = self._fused, self._buckets_of(parameters)
+        trained = self._trained if self._trained and parameters is self._trained.parameters else self._look()
+        fused, buckets = self._fused, trained.buckets(parameters)
         if fused and parameters and not self._must_wait and self.agreement.loaded is None:
             fused.in_doubt &= not self.agreement.catch_up()
-            is_planned = fused.is_planned(parameters, buckets)
+            is_planned = fused.is_planned(buckets)
             # New shards must wait, as they replace some that a slower rank may still be asking for.
             if not is_planned and not fused.may_shard:
                 self._plan(fused, parameters, buckets)
             if (is_planned or not fused.may_shard) and not fused.rest:
-                return self._update_at_once(fused, batch_size, summed)
+                return self._update_at_once(fused, trained, batch_size, summed)
         if not summed and not (fused and fused.may_shard):  # another rank may want to read them first
             buckets.sum()
             summed = True
         mean, values = self.agree(1.0 if batch_size is None else batch_size)
         if fused and parameters:
             fused.in_doubt = False
-            if not fused.is_planned(parameters, buckets):
+            if not fused.is_planned(buckets):
                 self._plan(fused, parameters, buckets)
             if fused.buckets:
                 numbers, own = Numbers(), fused.count_update(per_batch=batch_size is not None)
@@ -120,9 +127,7 @@ class Replica:
         self.begin()
         self._must_wait = False
         return (
-            Agreed(batch_size, None)
-            if self._alone
-            else self.agreement.agree(batch_size, self._trained_keys())
+            Agreed(batch_size, None) if self._alone else self.agreement.agree(batch_size, self._look().keys)
         )
 
     def _meet(self) -> None:
@@ -134,7 +139,7 @@ class Replica:
             or self.groups
             or fused.may_shard
             or self.agreement.loaded is not None
-            or not fused.can_take_all(self._buckets_of(self.trained()))
+            or not fused.can_take_all(self._look().buckets())
         )
         meeting = self._meeting = self.agreement.meet(
             self._must_wait, may_fuse=bool(fused and not fused.obstacle())
@@ -161,31 +166,17 @@ class Replica:
     def _plan(self, fused: FusedUpdates, parameters: Sequence[Parameter], buckets: Buckets) -> None:
         self._summary.updates[self.exchange.space.label] = fused.plan(parameters, buckets)
 
-    def _trained_keys(self) -> list[Any]:
-        return [each.key for each in self.table if each.gradients()]
-
-    def _update_at_once(self, fused: FusedUpdates, batch_size: float | None, summed: bool) -> None:
+    def _update_at_once(
+        self, fused: FusedUpdates, trained: Trained, batch_size: float | None, summed: bool
+    ) -> None:
         numbers, size = Numbers(), 1.0 if batch_size is None else batch_size
         count = functools.partial(fused.count_update, per_batch=batch_size is not None)
         if self._alone:
             give(numbers, count(), size)
         else:
             then, on_error = functools.partial(give, numbers), functools.partial(numbers.give, b"")
-            self.agreement.agree_later(size, self._trained_keys(), count, then, on_error)
+            self.agreement.agree_later(size, trained.keys, count, then, on_error)
         fused.start(numbers, summed)
-
-    def _buckets_of(self, parameters: Sequence[Parameter]) -> Buckets:
-        """Two plans are kept, as a step may sum all gradients and update by some."""
-        held = [self.exchange.codec, self.table.in_layer_order, *(each.gradients()[0] for each in parameters)]  # type: ignore[index]
-        ids = tuple(map(id, held))
-        if ids not in self._buckets:
-            chosen = set(parameters)
-            buckets = Buckets(
-                self.exchange, [each for each in self.table.in_layer_order if each in chosen], self.groups
-            )
-            self._buckets = dict([*self._buckets.items()][-1:])
-            self._buckets[ids] = held, buckets
-        return self._buckets[ids][1]
 
     def _run_optimizer(self, parameters: Sequence[Parameter], batch_size: float | None) -> None:
         probing = self._draws_noise is None and bool(parameters)
