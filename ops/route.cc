@@ -6,6 +6,8 @@ namespace hvd {
 namespace {
 // Up to here one message to each peer beats two smaller ones in turn.
 constexpr size_t kLatencyBoundBytes = 32 * 1024;
+// Over TCP, Open MPI sends up to 64 KiB without asking first. Its question would queue behind the data.
+constexpr size_t kMessageBytes = 60 * 1024;
 }  // namespace
 
 Route::Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes)
@@ -120,10 +122,12 @@ void Route::begin_stage(Piece& piece, const Flow& flow) {
     const Span theirs = part_of(piece, index, peer, flow);
     const Span incoming = sums ? own : theirs, outgoing = sums ? theirs : own;
     char* to = sums ? piece.received.data() + peer * own.count * item : piece.data + theirs.begin * item;
-    if (incoming.count) piece.requests.push_back(mpi::receive(to, incoming.count * item, tier.peers[peer], tier.comm));
-    if (outgoing.count) {
-      piece.requests.push_back(
-          mpi::send(piece.data + outgoing.begin * item, outgoing.count * item, tier.peers[peer], tier.comm));
+    for (size_t at = 0, bytes = incoming.count * item; at < bytes; at += kMessageBytes) {
+      piece.requests.push_back(mpi::receive(to + at, std::min(kMessageBytes, bytes - at), tier.peers[peer], tier.comm));
+    }
+    const char* from = piece.data + outgoing.begin * item;
+    for (size_t at = 0, bytes = outgoing.count * item; at < bytes; at += kMessageBytes) {
+      piece.requests.push_back(mpi::send(from + at, std::min(kMessageBytes, bytes - at), tier.peers[peer], tier.comm));
     }
   }
 }

@@ -1,4 +1,4 @@
-"""Times kvstore_hvd beside its peers, in turns, on two CPU ranks. `make bench` runs it."""
+"""Times kvstore_hvd beside its peers, in turns, on CPU ranks. `make bench` runs it."""
 
 from __future__ import annotations
 
@@ -9,78 +9,103 @@ import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import report
 from turns import Contender, run_script, take_turn
+from works import BETWEEN_HOSTS, TRAININGS
 
-EXCHANGES = ["one", "many", "resnet"]
-COMPARED = ["one", "many", "group", "resnet", "resnet16", "mlp", "tcp"]
+Turn = tuple[str, Contender, list[str]]
 
-HOROVOD_SETTINGS = [
-    {"HOROVOD_CYCLE_TIME": cycle, "HOROVOD_FUSION_THRESHOLD": str(fusion), "HOROVOD_CACHE_CAPACITY": "4096"}
-    for cycle, fusion in itertools.product(("0", "0.1", "1"), (0, 2 * 2**20, 128 * 2**20))
-]
+PLAIN_EXCHANGES = ["one", "many", "resnet"]
+STEPS = [name for name, work in TRAININGS.items() if not work.throttled]
+COMPARED = [*TRAININGS, "one", "many", "group", "resnet", "resnet16", "tcp"]
+ON_MANY_RANKS = [*STEPS[:4], "one", "resnet"]
+
+
+def horovod_settings(cycles: Sequence[str]) -> list[dict[str, str]]:
+    return [
+        {"HOROVOD_CYCLE_TIME": cycle, "HOROVOD_FUSION_THRESHOLD": str(fusion), "HOROVOD_CACHE_CAPACITY": "4096"}
+        for cycle, fusion in itertools.product(cycles, (0, 2 * 2**20, 128 * 2**20))
+    ]
 
 
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def tune_horovod(horovod: Contender) -> dict[str, dict[str, str]]:
+def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dict[str, str]]]:
+    """What runs in each turn, and Horovod's best settings by work."""
+    mpi = "system" if options.horovod else "mpich"  # all sides use the same library
+    store = Contender("store", mpi, ranks=options.ranks)
+    works = options.works or (COMPARED if options.ranks == 2 else ON_MANY_RANKS)
+    extras = ["busy", "many x10", "resnet x10"] * (works is COMPARED)
+    schedule = [
+        (report.STORE, store, [work for work in works if work != "group"] + extras),
+        (report.SHARDED, store._replace(env={"KVSTORE_HVD_SHARD_OPTIMIZER": "1"}), STEPS[:4]),
+        (report.FLOOR, store._replace(side="floor", env={"MXNET_EXEC_BULK_EXEC_TRAIN": "1"}), [*STEPS, *PLAIN_EXCHANGES, "resnet16"]),
+    ]
+    if options.ranks == 2:
+        schedule += [
+            (report.API, store._replace(side="api"), [work for work in works if work not in BETWEEN_HOSTS]),
+            (report.ALONE, store._replace(side="floor", ranks=1), STEPS),
+            ("dist_sync", store._replace(side="dist_sync"), [*PLAIN_EXCHANGES, "mlp"]),
+            ("mpi4py", store._replace(side="mpi4py"), [*PLAIN_EXCHANGES, "tcp"]),
+        ]
+    best = {}
+    if options.horovod:
+        horovod = store._replace(side="api", python=os.path.abspath(options.horovod))
+        tuned = [work for work in works if work != "throttled"]
+        if options.ranks == 2:
+            schedule.append((report.HOROVOD, horovod, [*works, *extras[:1]]))
+            best = tune_horovod(horovod, tuned)
+            for settings in {str(each): each for each in best.values()}.values():
+                schedule.append((report.TUNED, horovod._replace(env=settings), [w for w in tuned if best[w] == settings]))
+        else:  # the best of these in each turn counts
+            schedule += [(report.TUNED, horovod._replace(env=each), tuned) for each in horovod_settings(["0.1"])]
+    return [(name, side, [w for w in some if w in [*works, *extras]]) for name, side, some in schedule], best
+
+
+def tune_horovod(horovod: Contender, works: Sequence[str]) -> dict[str, dict[str, str]]:
     """Its best settings for each work. They are timed again later, so a lucky trial does not count."""
     trials = []
-    for settings in HOROVOD_SETTINGS:
+    for settings in horovod_settings(["0", "0.1", "1"]):
         progress(f"Trying Horovod with {settings}")
-        trials.append((take_turn(horovod._replace(env=settings), COMPARED), settings))
-    return {work: min(trials, key=lambda trial: trial[0][work])[1] for work in COMPARED}
+        trials.append((take_turn(horovod._replace(env={**settings, "BENCH_SERIES": "1"}), works), settings))
+    return {work: min(trials, key=lambda trial: trial[0][work])[1] for work in works}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--horovod", help="the Python of an environment with Horovod, built on the system's Open MPI"
-    )
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--horovod", help="the Python of an environment with Horovod, built on the system's Open MPI")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--works", nargs="+", choices=COMPARED)
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="for cpu.json and cpu.svg")
     options = parser.parse_args()
 
-    mpi = "system" if options.horovod else "mpich"  # all sides use the same library
-    ours = [work for work in COMPARED if work != "group"] + ["busy", "many x10", "resnet x10"]
-    schedule = [
-        (report.STORE, Contender("store", mpi), ours),
-        (report.API, Contender("api", mpi), [work for work in COMPARED if work != "tcp"]),
-        ("dist_sync", Contender("dist_sync", mpi), [*EXCHANGES, "mlp"]),
-        ("mpi4py", Contender("mpi4py", mpi), [*EXCHANGES, "tcp"]),
-        (report.FLOOR, Contender("floor", mpi), [*EXCHANGES, "resnet16", "mlp"]),
-    ]
-    best = {}
-    if options.horovod:
-        horovod = Contender("api", mpi, os.path.abspath(options.horovod))
-        best = tune_horovod(horovod)
-        schedule.append((report.HOROVOD, horovod, [*COMPARED, "busy"]))
-        for settings in HOROVOD_SETTINGS:
-            if works := [work for work in COMPARED if best[work] == settings]:
-                schedule.append((report.TUNED, horovod._replace(env=settings), works))
-
+    schedule, best = schedule_for(options)
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for turn in range(options.turns):
         for name, contender, works in schedule:
             progress(f"Turn {turn + 1} of {options.turns}: {name}")
             for work, value in take_turn(contender, works).items():
-                seconds[work][name].append(value)
-    (footprint,) = run_script(Contender("store", mpi), "footprint.py")
+                values = seconds[work][name]
+                values[turn:] = [min([value, *values[turn:]])]
+    footprint = run_script(schedule[0][1], "footprint.py")[0] if "many x10" in seconds else {}
 
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     results = {
         "machine": f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}",
+        "ranks": options.ranks,
         "seconds": seconds,
         "tuned_horovod": best,
         "footprint": footprint,
     }
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "cpu.json").write_text(json.dumps(results, indent=1))
-    if options.horovod:
+    if report.HOROVOD in seconds.get(STEPS[0], ()):
         (options.output / "cpu.svg").write_text(report.chart(seconds))
     print(report.tables(results))
 

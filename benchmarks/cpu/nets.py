@@ -66,5 +66,5 @@ NETS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "deep": (lambda: _dense(*[128] * 80), (32, 128)),
     "conv": (_conv, (8, 3, 32, 32)),
     "transformer": (_Transformer, (4, 32, 512)),
-    "heavy head": (_heavy_head, (8, 64, 32, 32)),
+    "heavy head": (_heavy_head, (24, 64, 32, 32)),
 }

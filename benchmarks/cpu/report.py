@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from works import TITLES
+from works import TITLES, TRAININGS
 
-STORE, API = "kvstore_hvd, store", "kvstore_hvd, Horovod API"
-HOROVOD, TUNED, FLOOR = "Horovod", "Horovod, tuned", "floor"
+STORE, API, SHARDED = "kvstore_hvd, store", "kvstore_hvd, Horovod API", "kvstore_hvd, sharded"
+HOROVOD, TUNED, FLOOR, ALONE = "Horovod", "Horovod, tuned", "floor", "one process"
 
 Seconds = Mapping[str, Mapping[str, Sequence[float]]]  # by work, then by side: one value for each turn
 
-_ORDER = ["one", "many", "group", "resnet", "resnet16", "mlp", "busy", "tcp"]
-_SIDES = [STORE, API, HOROVOD, TUNED, "dist_sync", "mpi4py", FLOOR]
+_STEPS = [name for name, work in TRAININGS.items() if not work.throttled]
+_EXCHANGES = ["one", "many", "group", "resnet", "resnet16", "busy", "tcp"]
+_PEERS = [HOROVOD, TUNED, "dist_sync", "mpi4py", FLOOR, ALONE]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -25,7 +26,7 @@ def _milliseconds(values: Sequence[float] | None) -> str:
     if not values:
         return ""
     middle, low, high = (f"{float(f'{1000 * each(values):.3g}'):g}" for each in (median, min, max))
-    return f"{middle} ({low}-{high})"
+    return f"{middle} ({low}-{high})" if len(values) > 1 else middle
 
 
 def _speedup(sides: Mapping[str, Sequence[float]], peer: str) -> float | None:
@@ -34,35 +35,47 @@ def _speedup(sides: Mapping[str, Sequence[float]], peer: str) -> float | None:
     return median(sides[peer]) / ours if peer in sides else None
 
 
+def _compared(seconds: Seconds, works: Sequence[str]) -> list[str]:
+    works = [work for work in works if work in seconds]
+    sides = [side for side in (STORE, API, SHARDED, *_PEERS) if any(side in seconds[work] for work in works)]
+    peers = [side for side in sides if side in _PEERS]
+    times = [[TITLES[work], *(_milliseconds(seconds[work].get(side)) for side in sides)] for work in works]
+    ratios = [
+        [TITLES[work], *(f"{ratio:.2f}x" if (ratio := _speedup(seconds[work], peer)) else "" for peer in peers)]
+        for work in works
+    ]
+    return [_table(["work", *sides], times), _table(["work", *peers], ratios)] if works else []
+
+
+def _overlap(seconds: Seconds) -> list[str]:
+    rows = []
+    for side, steps in seconds.get("throttled", {}).items():
+        compute, exchange = (seconds[f"throttled, {part}"][side] for part in ("compute", "exchange"))
+        ratio = median(step / max(others) for step, *others in zip(steps, compute, exchange))
+        rows.append([side, *map(_milliseconds, (compute, exchange, steps)), f"{ratio:.2f}"])
+    return [_table([TITLES["throttled"], "compute", "exchange", "step", "over the longer"], rows)] if rows else []
+
+
 def tables(results: Mapping[str, Any]) -> str:
     seconds: Seconds = results["seconds"]
-    sides = [side for side in _SIDES if any(side in by_side for by_side in seconds.values())]
-    peers = sides[2:]
-    times = [[TITLES[work], *(_milliseconds(seconds[work].get(side)) for side in sides)] for work in _ORDER]
-    ratios = [
-        [
-            TITLES[work],
-            *(f"{ratio:.2f}x" if (ratio := _speedup(seconds[work], peer)) else "" for peer in peers),
-        ]
-        for work in _ORDER
-    ]
     others = dict(results["footprint"])
-    for work, what in (("many", "tensors"), ("resnet", "bytes")):
+    for work, what in (("many", "tensors"), ("resnet", "bytes")) if others else ():
         growth = median(seconds[f"{work} x10"][STORE]) / median(seconds[work][STORE])
         others[f"time for ten times the {what}, as a multiple"] = growth
     return "\n\n".join(
         [
-            f"Milliseconds on {results['machine']}: the median of the turns, and their range.",
-            _table(["work", *sides], times),
-            "Each peer's time over that of the slower of our two columns.",
-            _table(["work", *peers], ratios),
-            _table(["kvstore_hvd", "measured"], [[name, f"{value:.2f}"] for name, value in others.items()]),
+            f"{results['ranks']} ranks on {results['machine']}. Milliseconds are the median of the turns, and "
+            "their range. Ratios are each peer's time over that of the slower of our store and our Horovod API.",
+            *_compared(seconds, _STEPS),
+            *_overlap(seconds),
+            *_compared(seconds, _EXCHANGES),
+            *[_table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()])] * bool(others),
         ]
     )
 
 
 def chart(seconds: Seconds) -> str:
-    works = _ORDER[:6]
+    works = [work for work in _STEPS if work in seconds]
     colours = {HOROVOD: ("#1f6feb", "with its defaults"), TUNED: ("#d9822b", "with its best settings")}
     left, top, row, width = 190, 56, 44, 430
     scale = width / max(_speedup(seconds[work], peer) or 0 for work in works for peer in colours)
@@ -71,7 +84,7 @@ def chart(seconds: Seconds) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{height}"',
         'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-weight="bold">Times faster than Horovod 0.28.1, two CPU ranks</text>',
+        '<text x="12" y="22" font-weight="bold">Training steps: times faster than Horovod 0.28.1, two CPU ranks</text>',
     ]
     for column, (peer, (colour, legend)) in enumerate(colours.items()):
         x = left + 170 * column

@@ -22,6 +22,7 @@ class Side:
     rank: int
     size: int
     sums = True
+    is_ours = False
 
     def adopt(self, work: str, arrays: list[Any]) -> None:
         self.arrays = arrays
@@ -49,6 +50,7 @@ class HorovodApi(Side):
 
         hvd.init()
         self.hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
+        self.is_ours = hvd.init.__module__.startswith("kvstore_hvd")
 
     def submit(self) -> None:
         for name, array in zip(self.names, self.arrays):
@@ -66,7 +68,7 @@ class HorovodApi(Side):
 
 
 class Store(Side):
-    kind = "horovod"
+    kind, is_ours = "horovod", True
 
     def __init__(self) -> None:
         self.store = mx.kv.create(self.kind)
@@ -86,7 +88,7 @@ class Store(Side):
 
 
 class DistSync(Store):
-    kind = "dist_sync"
+    kind, is_ours = "dist_sync", False
     _next_key = 100  # a Trainer's keys are integers from 0, and a store cannot mix in strings
 
     def adopt(self, work: str, arrays: list[Any]) -> None:

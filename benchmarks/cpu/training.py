@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import statistics
 import subprocess
 import time
@@ -14,6 +15,7 @@ from sides import Side
 from works import Training
 
 _WARM_UP = 18  # past the steps in which our buckets do not follow the layers yet
+_SERIES = int(os.environ.get("BENCH_SERIES", 3))
 
 
 class Run:
@@ -65,10 +67,10 @@ class Run:
 def time_training(side: Side, name: str, work: Training) -> tuple[dict[str, float], str]:
     """The seconds of a step, and a digest of the weights."""
     run = Run(side, work)
-    run.seconds(run.step, _WARM_UP)
+    run.seconds(run.step, _WARM_UP if side.is_ours else 4)
     if not work.throttled:
-        return {name: run.seconds(run.step, work.steps, series=3)}, run.digest()
-    compute = run.seconds(lambda: run.step(update=False), work.steps // 2)
+        return {name: run.seconds(run.step, work.steps, _SERIES)}, run.digest()
+    compute = run.seconds(lambda: run.step(update=False), 3)
     gradients = [param.grad() for param in run.net.collect_params().values()]
     # Each host's one link is called net0, and lives in a network namespace of the benchmark's own.
     rate = f"{round(8 * 4 * sum(each.size for each in gradients) / compute)}bit"

@@ -63,8 +63,10 @@ class _WatchingLoader:
                 _register()
 
     def _run_mxnet_module(self, module: ModuleType) -> None:
-        from kvstore_hvd.hook import libraries, releases, repairs
+        from kvstore_hvd.hook import bulking, libraries, releases, repairs
 
+        if module.__name__ == "mxnet":
+            bulking.choose()
         libraries.run_with_libraries(lambda: repairs.run_repaired(module, self._loader))
         # libinfo runs first, before an old MXNet can fail in a way that says less.
         if module.__name__ == "mxnet.libinfo":

@@ -69,7 +69,7 @@ class Buckets:
             parts = by_size(exchange, firsts, 0 if singly else None)
         # By their numbers, buckets meet and fail even if the ranks have filled them differently.
         self.together = [
-            Bucket(exchange, part, _name_of(part) if singly else f"bucket {number}")
+            Bucket(exchange, part, _name_of(part) if singly or len(part) == 1 else f"bucket {number}")
             for number, part in enumerate(parts)
         ]
 
