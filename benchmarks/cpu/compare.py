@@ -26,7 +26,11 @@ ON_MANY_RANKS = [*STEPS[:4], "one", "resnet"]
 
 def horovod_settings(cycles: Sequence[str]) -> list[dict[str, str]]:
     return [
-        {"HOROVOD_CYCLE_TIME": cycle, "HOROVOD_FUSION_THRESHOLD": str(fusion), "HOROVOD_CACHE_CAPACITY": "4096"}
+        {
+            "HOROVOD_CYCLE_TIME": cycle,
+            "HOROVOD_FUSION_THRESHOLD": str(fusion),
+            "HOROVOD_CACHE_CAPACITY": "4096",
+        }
         for cycle, fusion in itertools.product(cycles, (0, 2 * 2**20, 128 * 2**20))
     ]
 
@@ -44,7 +48,11 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
     schedule = [
         (report.STORE, store, [work for work in works if work != "group"] + extras),
         (report.SHARDED, store._replace(env={"KVSTORE_HVD_SHARD_OPTIMIZER": "1"}), STEPS[:4]),
-        (report.FLOOR, store._replace(side="floor", env={"MXNET_EXEC_BULK_EXEC_TRAIN": "1"}), [*STEPS, *PLAIN_EXCHANGES, "resnet16"]),
+        (
+            report.FLOOR,
+            store._replace(side="floor", env={"MXNET_EXEC_BULK_EXEC_TRAIN": "1"}),
+            [*STEPS, *PLAIN_EXCHANGES, "resnet16"],
+        ),
     ]
     if options.ranks == 2:
         schedule += [
@@ -61,9 +69,13 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
             schedule.append((report.HOROVOD, horovod, [*works, *extras[:1]]))
             best = tune_horovod(horovod, tuned)
             for settings in {str(each): each for each in best.values()}.values():
-                schedule.append((report.TUNED, horovod._replace(env=settings), [w for w in tuned if best[w] == settings]))
+                schedule.append(
+                    (report.TUNED, horovod._replace(env=settings), [w for w in tuned if best[w] == settings])
+                )
         else:  # the best of these in each turn counts
-            schedule += [(report.TUNED, horovod._replace(env=each), tuned) for each in horovod_settings(["0.1"])]
+            schedule += [
+                (report.TUNED, horovod._replace(env=each), tuned) for each in horovod_settings(["0.1"])
+            ]
     return [(name, side, [w for w in some if w in [*works, *extras]]) for name, side, some in schedule], best
 
 
@@ -78,7 +90,9 @@ def tune_horovod(horovod: Contender, works: Sequence[str]) -> dict[str, dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--horovod", help="the Python of an environment with Horovod, built on the system's Open MPI")
+    parser.add_argument(
+        "--horovod", help="the Python of an environment with Horovod, built on the system's Open MPI"
+    )
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--works", nargs="+", choices=COMPARED)

@@ -41,7 +41,10 @@ def _compared(seconds: Seconds, works: Sequence[str]) -> list[str]:
     peers = [side for side in sides if side in _PEERS]
     times = [[TITLES[work], *(_milliseconds(seconds[work].get(side)) for side in sides)] for work in works]
     ratios = [
-        [TITLES[work], *(f"{ratio:.2f}x" if (ratio := _speedup(seconds[work], peer)) else "" for peer in peers)]
+        [
+            TITLES[work],
+            *(f"{ratio:.2f}x" if (ratio := _speedup(seconds[work], peer)) else "" for peer in peers),
+        ]
         for work in works
     ]
     return [_table(["work", *sides], times), _table(["work", *peers], ratios)] if works else []
@@ -53,7 +56,11 @@ def _overlap(seconds: Seconds) -> list[str]:
         compute, exchange = (seconds[f"throttled, {part}"][side] for part in ("compute", "exchange"))
         ratio = median(step / max(others) for step, *others in zip(steps, compute, exchange))
         rows.append([side, *map(_milliseconds, (compute, exchange, steps)), f"{ratio:.2f}"])
-    return [_table([TITLES["throttled"], "compute", "exchange", "step", "over the longer"], rows)] if rows else []
+    return (
+        [_table([TITLES["throttled"], "compute", "exchange", "step", "over the longer"], rows)]
+        if rows
+        else []
+    )
 
 
 def tables(results: Mapping[str, Any]) -> str:
@@ -69,7 +76,8 @@ def tables(results: Mapping[str, Any]) -> str:
             *_compared(seconds, _STEPS),
             *_overlap(seconds),
             *_compared(seconds, _EXCHANGES),
-            *[_table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()])] * bool(others),
+            *[_table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()])]
+            * bool(others),
         ]
     )
 
