@@ -69,17 +69,14 @@ def tables(results: Mapping[str, Any]) -> str:
     for work, what in (("many", "tensors"), ("resnet", "bytes")) if others else ():
         growth = median(seconds[f"{work} x10"][STORE]) / median(seconds[work][STORE])
         others[f"time for ten times the {what}, as a multiple"] = growth
-    return "\n\n".join(
-        [
-            f"{results['ranks']} ranks on {results['machine']}. Milliseconds are the median of the turns, and "
-            "their range. Ratios are each peer's time over that of the slower of our store and our Horovod API.",
-            *_compared(seconds, _STEPS),
-            *_overlap(seconds),
-            *_compared(seconds, _EXCHANGES),
-            *[_table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()])]
-            * bool(others),
-        ]
+    heading = (
+        f"{results['ranks']} ranks on {results['machine']}. Milliseconds are the median of the turns, "
+        "and their range.\nRatios are each peer's time over the slower of our store and our Horovod API."
     )
+    parts = [heading, *_compared(seconds, _STEPS), *_overlap(seconds), *_compared(seconds, _EXCHANGES)]
+    if others:
+        parts.append(_table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()]))
+    return "\n\n".join(parts)
 
 
 def chart(seconds: Seconds) -> str:
@@ -92,7 +89,7 @@ def chart(seconds: Seconds) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{height}"',
         'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-weight="bold">Training steps: times faster than Horovod 0.28.1, two CPU ranks</text>',
+        '<text x="12" y="22" font-weight="bold">Steps: times faster than Horovod 0.28.1, 2 CPU ranks</text>',
     ]
     for column, (peer, (colour, legend)) in enumerate(colours.items()):
         x = left + 170 * column

@@ -37,7 +37,8 @@ def time_exchange(side: Side, name: str, work: Exchange) -> float:
         .randint(1, 8, max(array.size for array in arrays) + side.size)
         .astype(work.dtype)
     )
-    seconds, steps = [], min(work.steps, int(100 / np.log2(max(side.size, 2))))  # within float32
+    bits = 20 if side.size & (side.size - 1) else 100  # that float32 has to spare, to stay exact
+    seconds, steps = [], min(work.steps, int(bits / np.log2(max(side.size, 2))))
     length = len(pattern) - side.size
     for series in range(work.series + 1):
         for array in arrays:
