@@ -53,11 +53,12 @@ HVD_FORMULA T updated(T weight, T gradient, T (&states)[3], const Coefficients& 
   if constexpr (kFormula == Formula::kSgd) {
     return weight - rate * (clipped + pull);
   } else if constexpr (kFormula == Formula::kMomentum) {
-    states[0] = beta1 * states[0] - rate * (clipped + pull);
-    return weight + states[0];
+    const T descent = rate * (clipped + pull), velocity = beta1 * states[0] - descent;
+    states[0] = beta1 == 0 ? states[0] : velocity;  // without momentum it is kSgd, bit for bit
+    return beta1 == 0 ? weight - descent : weight + velocity;
   } else if constexpr (kFormula == Formula::kNesterov) {
     const T kept = beta1 * states[0], descent = rate * (clipped + pull);
-    const T result = weight + (beta1 * (kept - descent) - descent);
+    const T result = weight - (descent - beta1 * (kept - descent));
     states[0] = kept - rate * (clipped + T(c.decay) * result);  // MXNet decays the new weight here
     return result;
   } else if constexpr (kFormula == Formula::kAdam) {

@@ -50,7 +50,7 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
         (report.SHARDED, store._replace(env={"KVSTORE_HVD_SHARD_OPTIMIZER": "1"}), STEPS[:4]),
         (
             report.FLOOR,
-            store._replace(side="floor", env={"MXNET_EXEC_BULK_EXEC_TRAIN": "1"}),
+            store._replace(side="floor"),
             [*STEPS, *PLAIN_EXCHANGES, "resnet16"],
         ),
     ]

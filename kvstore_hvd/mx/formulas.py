@@ -71,6 +71,9 @@ class FusibleUpdate(OptimizerUpdate):
     def needs_whole_tensors(self) -> bool:
         return self.name == "LAMB"
 
+    def states_vary(self, weight: Any) -> bool:
+        return self.name == "RMSProp" or weight.dtype == np.float16  # by `centered` and `multi_precision`
+
     def refuses(self, weight: Any) -> str:
         if weight.dtype in (np.float32, np.float64) or (
             weight.dtype == np.float16 and self.optimizer.multi_precision

@@ -48,7 +48,8 @@ class Agreement:
         self._exchange, self._table, self._update = exchange, table, update
         self.leader = exchange.communicator.ranks[0]  # the lowest rank that has not joined
         self.loaded: int | None = None  # the fingerprint of states that no other rank has heard of
-        self._has_heard = False
+        self._has_heard = self._owes_schedule = False
+        self._schedule = b""  # the leader's, to adopt
         self._warned: set[str] = set()
         self._to_adopt: tuple[dict[Setting, Any], dict[Setting, Any]] | None = None  # and what this rank had
 
@@ -107,6 +108,9 @@ class Agreement:
         numbers = count_update()
         note = self._note("the step", {"settings": settings, "trained": trained, "numbers": numbers})
 
+        if self._owes_schedule:
+            note["schedule"], self._owes_schedule = self._update.export_schedule(), False
+
         def fail(problem: str) -> None:
             exchange.space.fail(problem)
             on_error(problem)
@@ -121,7 +125,12 @@ class Agreement:
                 if problem := self._compare_classes(tally) or self._compare_trained(tally):
                     self._fail_unseen(problem)
                     return on_error(exchange.space.failure)
-                self._to_adopt = self._leaders(tally, self._compare_settings(tally)), settings
+                differing, leaders = self._compare_settings(tally), tally.notes[0][0]
+                if exchange.communicator.rank == self.leader:
+                    self._owes_schedule = SCHEDULE in differing and "schedule" not in leaders
+                else:
+                    self._schedule = leaders.get("schedule") or self._schedule
+                    self._to_adopt = self._leaders(tally, differing), settings
             self._has_heard = True
             return then(_agreed(tally).numbers or numbers, tally.mean)
 
@@ -136,6 +145,9 @@ class Agreement:
         if heard and heard[0]:
             (leaders, before), now = heard, self._update.settings()
             self._update.adopt({each: v for each, v in leaders.items() if now.get(each) == before.get(each)})
+        if schedule := self._schedule:
+            self._schedule = b""
+            self._update.adopt({SCHEDULE: schedule})
         return has_heard
 
     def agree_apart(self, keys: list[Any]) -> bool:

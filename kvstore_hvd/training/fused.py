@@ -33,6 +33,9 @@ class Fusible(Protocol):
 
     def has_formula(self) -> bool: ...
     def needs_whole_tensors(self) -> bool: ...
+    def states_vary(self, weight: Any) -> bool:
+        """Whether another rank's settings could call for quite other states."""
+
     def refuses(self, weight: Any) -> str:
         """Why the framework's own code must run for this dense one, if it must."""
 
@@ -87,9 +90,12 @@ class FusedUpdates:
             self._is_overruled = True
             logger.warning(f"On this rank alone, {obstacle}. That is ignored, to keep the replicas equal.")
 
-    def can_take_all(self, buckets: Buckets) -> bool:
+    def can_start_alone(self, buckets: Buckets) -> bool:
+        """Whether a first step needs nothing from the other ranks but numbers."""
         members = [each for bucket in buckets.together for each in bucket.parameters]
-        return not (self.obstacle() or buckets.apart or any(map(self._refusal, members)))
+        if self.obstacle() or buckets.apart or any(map(self._refusal, members)):
+            return False
+        return not any(self._optimizer.states_vary((each.values() or [])[0]) for each in members)
 
     def is_planned(self, buckets: Buckets) -> bool:
         return are_same(self._basis, self._present_basis(buckets)) and self._obstacle == self.obstacle()

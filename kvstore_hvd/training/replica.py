@@ -112,6 +112,8 @@ class Replica:
         mean, values = self.agree(1.0 if batch_size is None else batch_size)
         if fused and parameters:
             fused.in_doubt = False
+            if values:  # another rank has fused all of them
+                fused.overrule()
             if not fused.is_planned(buckets):
                 self._plan(fused, parameters, buckets)
             if fused.buckets:
@@ -139,7 +141,7 @@ class Replica:
             or self.groups
             or fused.may_shard
             or self.agreement.loaded is not None
-            or not fused.can_take_all(self._look().buckets())
+            or not fused.can_start_alone(self._look().buckets())
         )
         meeting = self._meeting = self.agreement.meet(
             self._must_wait, may_fuse=bool(fused and not fused.obstacle())

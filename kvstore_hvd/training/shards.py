@@ -107,7 +107,8 @@ def free(dropped_by_rank: Iterable[list[str]]) -> None:
 
 def _answer(_asker: int, question: tuple[str, list[Any]]) -> list[Any]:
     name, keys = question
-    return [map_states(lambda read: read(), _readers[name][key]) for key in keys]
+    # The asker has not waited for a state without arrays, so this rank may not have got to it.
+    return [map_states(lambda read: read(), _readers[name].get(key)) for key in keys]
 
 
 def _open(runtime: Runtime | None) -> None:

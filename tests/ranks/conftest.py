@@ -13,6 +13,7 @@ from support.reinit import meet
 from support.suite_reports import COLLECTION, Reports, heading
 
 WORLD = MPI.COMM_WORLD
+sys.modules.update(sklearn=None, scipy=None)  # MXNet would import them, which doubles each job's start
 
 
 @pytest.fixture

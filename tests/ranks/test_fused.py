@@ -295,3 +295,48 @@ def test_a_join_is_refused_only_by_a_sharded_optimizer():
         ours.holder.step(BATCH)
         assert not np.array_equal(before[0], ours.weights()[0])
     hvd.join()
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "dtype"), [("rmsprop", "centered", "float32"), ("adam", "multi_precision", "float16")]
+)
+@pytest.mark.parametrize("on_rank_0", [False, True])
+def test_rank_0_decides_which_states_there_are(name, setting, dtype, on_rank_0):
+    ours, alone = (
+        train(
+            name, {"epsilon": 1e-3, setting: on_rank_0 == (each or RANK == 0)}, each, dtype, shapes=SHAPES[:4]
+        )[0]
+        for each in (False, True)
+    )
+    assert_replicas(*([param.data().asnumpy() for param in each] for each in (ours, alone)), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["sgd", "nag"])
+def test_negative_zeros_stay_equal_without_momentum(name):
+    params = make_params(shapes=SHAPES[:3])
+    params[2].set_data(mx.nd.zeros(SHAPES[2]) * -1)
+    trainer = mx.gluon.Trainer(params, name, kvstore="horovod")
+    set_gradients(params, 0, [RANK])
+    params[2].zero_grad()
+    trainer.step(1)
+    assert_replicas([param.data().asnumpy() for param in params])
+
+
+def test_a_paused_momentum_is_kept(tmp_path):
+    results = []
+    for alone in (False, True):
+        params, trainer = train(*OPTIMIZERS["momentum"], alone, shapes=SHAPES[:4])
+        for step, momentum in enumerate([0.0, 0.9]):
+            trainer.optimizer.momentum = momentum
+            go_on(params, trainer, alone, [step])
+        results.append(weights_and_states(params, trainer, tmp_path))
+    assert_replicas(*results)
+
+
+def test_rank_0s_schedule_reaches_the_others_optimizers():
+    schedule = mx.lr_scheduler.FactorScheduler(1, 0.9 if RANK else 0.5)
+    params, trainer = train("adam", {"lr_scheduler": schedule}, False, steps=[], shapes=SHAPES[:3])
+    for step in range(4):
+        go_on(params, trainer, False, [step])
+        mx.nd.waitall()
+    assert trainer.learning_rate == pytest.approx(0.05 * 0.5**3)

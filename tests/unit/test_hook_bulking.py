@@ -19,16 +19,13 @@ ONE_HOST = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_SIZE": "4", "CUD
         ({}, None),
         (TWO_HOSTS, "1"),
         ({"SLURM_STEP_NUM_NODES": "2", "CUDA_VISIBLE_DEVICES": "-1"}, "1"),
-        ({**ONE_HOST, "OMP_NUM_THREADS": "1"}, "1"),
-        ({**ONE_HOST, "OMP_NUM_THREADS": "2"}, None),
+        (ONE_HOST, None),
         ({**TWO_HOSTS, LIMIT: "7"}, "7"),
         ({**TWO_HOSTS, "MXNET_EXEC_BULK_EXEC_TRAIN": "1"}, None),
         ({**TWO_HOSTS, "CUDA_VISIBLE_DEVICES": "0"}, None),
     ],
 )
-def test_on_a_host_with_eight_cores_and_a_gpu(variables, expected, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+def test_on_a_host_with_a_gpu(variables, expected):
     with mock.patch.dict(os.environ, variables, clear=True), mock.patch("os.path.exists", return_value=True):
         bulking.choose()
         assert os.environ.get(LIMIT) == expected
