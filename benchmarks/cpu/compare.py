@@ -66,7 +66,7 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
         horovod = store._replace(side="api", python=os.path.abspath(options.horovod))
         tuned = [work for work in works if work != "throttled"]
         if options.ranks == 2:
-            schedule.append((report.HOROVOD, horovod, [*works, *extras[:1]]))
+            schedule.append((report.HOROVOD, horovod, [*tuned, *extras[:1]]))
             best = tune_horovod(horovod, tuned)
             for settings in {str(each): each for each in best.values()}.values():
                 schedule.append(
@@ -84,7 +84,7 @@ def tune_horovod(horovod: Contender, works: Sequence[str]) -> dict[str, dict[str
     trials = []
     for settings in horovod_settings(["0", "0.1", "1"]):
         progress(f"Trying Horovod with {settings}")
-        trials.append((take_turn(horovod._replace(env={**settings, "BENCH_SERIES": "1"}), works), settings))
+        trials.append((take_turn(horovod._replace(env=settings), works), settings))
     return {work: min(trials, key=lambda trial: trial[0][work])[1] for work in works}
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import statistics
 import subprocess
 import time
 from collections.abc import Callable
@@ -15,7 +13,6 @@ from sides import Side
 from works import Training
 
 _WARM_UP = 18  # past the steps in which our buckets do not follow the layers yet
-_SERIES = int(os.environ.get("BENCH_SERIES", 3))
 
 
 class Run:
@@ -44,18 +41,15 @@ class Run:
             self.trainer.step(self._batch)
         self.losses.append(float(loss.asnumpy().mean()))
 
-    def seconds(self, step: Callable[[], object], steps: int, series: int = 1) -> float:
-        """The median over the series of the mean step."""
-        means = []
-        for _ in range(series):
-            mx.nd.waitall()
-            self._side.barrier()
-            start = time.perf_counter()
-            for _ in range(steps):
-                step()
-            mx.nd.waitall()
-            means.append((time.perf_counter() - start) / steps)
-        return statistics.median(means)
+    def seconds(self, step: Callable[[], object], steps: int) -> float:
+        """Of the mean step."""
+        mx.nd.waitall()
+        self._side.barrier()
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        mx.nd.waitall()
+        return (time.perf_counter() - start) / steps
 
     def digest(self) -> str:
         if not min(self.losses[1:]) < self.losses[0]:
@@ -69,7 +63,7 @@ def time_training(side: Side, name: str, work: Training) -> tuple[dict[str, floa
     run = Run(side, work)
     run.seconds(run.step, _WARM_UP if side.is_ours else 4)
     if not work.throttled:
-        return {name: run.seconds(run.step, work.steps, _SERIES)}, run.digest()
+        return {name: run.seconds(run.step, work.steps)}, run.digest()
     compute = run.seconds(lambda: run.step(update=False), 3)
     gradients = [param.grad() for param in run.net.collect_params().values()]
     # Each host's one link is called net0, and lives in a network namespace of the benchmark's own.

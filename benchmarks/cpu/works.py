@@ -39,7 +39,7 @@ class Training(NamedTuple):
     title: str
     net: str  # in nets.py
     optimizer: tuple[str, dict[str, Any]]
-    steps: int = 12
+    steps: int = 20
     throttled: bool = False  # between two hosts, so that the exchange takes as long as the computation
 
 
@@ -51,10 +51,10 @@ TRAININGS = {
     "wide momentum": Training("wide, momentum", "wide", _MOMENTUM),
     "deep adam": Training("deep, Adam", "deep", _ADAM),
     "deep momentum": Training("deep, momentum", "deep", _MOMENTUM),
-    "conv": Training("conv net, momentum", "conv", _MOMENTUM, steps=6),
+    "conv": Training("conv net, momentum", "conv", _MOMENTUM, steps=12),
     "transformer": Training("transformer block, Adam", "transformer", _ADAM, steps=3),
     "mlp": Training("small MLP, plain SGD", "mlp", ("sgd", {"learning_rate": 0.05})),
-    "throttled": Training("heavy head, throttled link", "heavy head", _MOMENTUM, steps=6, throttled=True),
+    "throttled": Training("heavy head, throttled link", "heavy head", _MOMENTUM, steps=5, throttled=True),
 }
 
 TITLES = {name: work.title for name, work in {**TRAININGS, **EXCHANGES}.items()}
