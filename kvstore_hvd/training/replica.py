@@ -1,4 +1,4 @@
-"""The training step: begin, sum, agree, update, finish."""
+"""The training step: begin, agree, sum, update, finish."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from kvstore_hvd._native import Numbers
 from kvstore_hvd.collectives.recorded import cast_votes
-from kvstore_hvd.training.agreement import Agreed, Agreement, Meeting
+from kvstore_hvd.training.agreement import Agreement, Meeting
 from kvstore_hvd.training.buckets import Buckets
 from kvstore_hvd.training.drift import DriftWatch, compare
 from kvstore_hvd.training.exchange import Exchange
@@ -106,10 +106,18 @@ class Replica:
                 self._plan(fused, parameters, buckets)
             if (is_planned or not fused.may_shard) and not fused.rest:
                 return self._update_at_once(fused, trained, batch_size, summed)
+        return self._agree_and_update(parameters, buckets, batch_size, summed)
+
+    def _agree_and_update(
+        self, parameters: Sequence[Parameter], buckets: Buckets, batch_size: float | None, summed: bool
+    ) -> None:
+        fused = self._fused
         if not summed and not (fused and fused.may_shard):  # another rank may want to read them first
             buckets.sum()
             summed = True
-        mean, values = self.agree(1.0 if batch_size is None else batch_size)
+        self._must_wait, mean, values = False, 1.0 if batch_size is None else batch_size, None
+        if not self._alone:
+            mean, values = self.agreement.agree(mean, self._look().keys)
         if fused and parameters:
             fused.in_doubt = False
             if values:  # another rank has fused all of them
@@ -123,14 +131,7 @@ class Replica:
             if not summed:
                 buckets.sum(except_for=fused.buckets)
             parameters = fused.rest
-        return self._run_optimizer(parameters, None if batch_size is None else mean)
-
-    def agree(self, batch_size: float = 1.0) -> Agreed:
-        self.begin()
-        self._must_wait = False
-        return (
-            Agreed(batch_size, None) if self._alone else self.agreement.agree(batch_size, self._look().keys)
-        )
+        self._run_optimizer(parameters, None if batch_size is None else mean)
 
     def _meet(self) -> None:
         self.table.forget_layer_order()
@@ -225,9 +226,7 @@ class Replica:
             keys = [each.key for each in parameters]
             if not self._alone and not self.agreement.agree_apart(keys):
                 self._unequal_passes.add(updates)
-        sum_gradients() if sum_gradients else Buckets(
-            self.exchange, parameters, self.groups, singly=True
-        ).sum()
+        (sum_gradients or Buckets(self.exchange, parameters, self.groups, singly=True).sum)()
         apply() if apply else self.optimizer.apply(parameters)
         if not pure or updates in self._unequal_passes:  # sparse sums block, so they are in one order already
             noisy = self.optimizer.nature is Nature.NOISY

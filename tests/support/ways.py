@@ -9,7 +9,7 @@ import numpy as np
 from mxnet.gluon import nn
 
 import kvstore_hvd as hvd
-from support.training import BATCH, RANK, SIZE, WORLD
+from support.training import BATCH, RANK, SIZE, WORLD, assert_replicas
 
 TRAINERS = ["store", "on the store", "DistributedTrainer", "wrapped", "wrapped and store"]
 MODULES = ["Module", "Module on the store", "wrapped Module", "wrapped Module and store"]
@@ -68,6 +68,21 @@ def model_of(way, optimizer, alone=False, **options):
     """`optimizer` is an object, whose rescale_grad this sets. Ranks of a Horovod way share their `seed`."""
     kind = Gluon if way in TRAINERS else Symbolic if way in MODULES else Loop
     return kind(way, optimizer, alone, **options)
+
+
+def optimizer(name="sgd", **settings):
+    return mx.optimizer.create(name, **{"learning_rate": 0.05, **settings})
+
+
+def pair(way, name="sgd", settings=None, own=None, **options):
+    """This rank's model, whose optimizer has `own` settings too unless it is rank 0's, and the reference."""
+    settings = settings or {}
+    ours = model_of(way, optimizer(name, **{**settings, **(own if own and RANK else {})}), **options)
+    return ours, model_of(way, optimizer(name, **settings), alone=True)
+
+
+def assert_trains_alike(ours, alone, steps=range(4), **options):
+    assert_replicas(ours.train(steps, **options), alone.train(steps, **options), 1e-4)
 
 
 class _Model:
