@@ -6,6 +6,7 @@ PyMODINIT_FUNC PyInit__native() {
                                 nullptr, nullptr};
   try {
     Ref module(PyModule_Create(&definition));
+    add_arrays(module);
     add_queue(module);
     add_host(module);
     add_process(module);

@@ -181,11 +181,19 @@ class Class {
 };
 
 // Each adds its classes and functions to the module.
+void add_arrays(PyObject* module);
 void add_queue(PyObject* module);
 void add_host(PyObject* module);
 void add_process(PyObject* module);
 void add_batch_norm(PyObject* module);
 void add_gpu(PyObject* module);
+
+// For pushing MXNet's arrays. `arrays` is one or a list, and if `optional`, None gives a null handle.
+void add_handles(Handles& handles, PyObject* arrays, bool optional);
+void attach_update(EngineUse& use, PyObject* tuple);
+void refuse_in_child();
+void run_self_test();
+void prepare_gpus(const Use& use);
 
 // Whether this process is a forked child of one that had a queue.
 bool in_forked_child();
