@@ -78,6 +78,7 @@ class Communicator:
         self._set_id = set_id
         self._unnamed_prefix, self._unnamed = space_prefix(set_id, UNNAMED), 0
         self.calls: Counter[object] = Counter()  # see next_number; the whole process set shares it
+        self.before_broadcast: dict[object, Callable[[], None]] = {}  # each runs once; shared likewise
         self._bind(runtime.main, space_prefix(set_id, NAMED))
         self.internal = self._sibling(runtime.main, space_prefix(set_id, INTERNAL))
         self.common = self.internal  # the same for all name spaces of the process set
@@ -119,6 +120,12 @@ class Communicator:
         """Ranks that joined made fewer calls than the rest, so afterwards all count from 0 again."""
         self._unnamed = 0
         self.calls.clear()
+        self.before_broadcast.clear()
+
+    def script_broadcasts(self) -> None:
+        """Call it before a broadcast that the script has asked for."""
+        while self.before_broadcast:
+            self.before_broadcast.pop(next(iter(self.before_broadcast)))()
 
     def run(
         self, name: Name, operation: Operation, priority: int, tensors: list[Any], wanted: Wanted

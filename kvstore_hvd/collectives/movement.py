@@ -72,7 +72,9 @@ def broadcast_async_(
 
 
 def broadcasting(root_rank: int, process_set: ProcessSet) -> Operation:
-    return Operation(Kind.BROADCAST, root=process_set.checked_root(root_rank))
+    root = process_set.checked_root(root_rank)
+    process_set.communicator.script_broadcasts()
+    return Operation(Kind.BROADCAST, root=root)
 
 
 def allgather(

@@ -12,6 +12,7 @@ def broadcast_object(
 ) -> Any:
     """The object that `root_rank` passes."""
     root = process_set.checked_root(root_rank)
+    process_set.communicator.script_broadcasts()
     return process_set.communicator.internal.broadcast_object(_key("broadcast_object", name), obj, root)
 
 

@@ -14,7 +14,7 @@ from kvstore_hvd.log import logger
 from kvstore_hvd.training import shards
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Table, without_numbers
-from kvstore_hvd.training.turns import TURNS, in_turn, next_turn
+from kvstore_hvd.training.turns import STEP, TURNS, any_passed, in_turn, next_turn
 from kvstore_hvd.training.update import SCHEDULE, Setting, Update
 
 _SHORT = reprlib.Repr()
@@ -48,6 +48,7 @@ class Agreement:
         self._exchange, self._table, self._update = exchange, table, update
         self.leader = exchange.communicator.ranks[0]  # the lowest rank that has not joined
         self.loaded: int | None = None  # the fingerprint of states that no other rank has heard of
+        self.some_left_out = False  # the update that this rank last waited for
         self._has_heard = self._owes_schedule = False
         self._schedule = b""  # the leader's, to adopt
         self._warned: set[str] = set()
@@ -106,7 +107,7 @@ class Agreement:
         """For an update that needs nothing but numbers. The coordinator makes one of the two calls."""
         exchange, settings = self._exchange, self._update.settings()
         numbers = count_update()
-        note = self._note("the step", {"settings": settings, "trained": trained, "numbers": numbers})
+        note = self._note(STEP, {"settings": settings, "trained": trained, "numbers": numbers})
 
         if self._owes_schedule:
             note["schedule"], self._owes_schedule = self._update.export_schedule(), False
@@ -175,7 +176,7 @@ class Agreement:
         self._exchange.count_state_loads(0)
 
     def _poll_step(self, batch_size: float, note: dict[str, Any]) -> Tally | None:
-        tally = self._poll("the step", {"settings": self._update.settings(), **note}, batch_size)
+        tally = self._poll(STEP, {"settings": self._update.settings(), **note}, batch_size)
         loaded = [each["loaded"] is not None for each, _ in tally.notes] if tally else []
         if tally and all(loaded):
             # The settings come with the states.
@@ -202,7 +203,7 @@ class Agreement:
         exchange = self._exchange
         with self._waiting():
             tally: Tally = exchange.communicator.common.poll(TURNS, self._note(purpose, note), number).wait()
-        self.leader = tally.leader
+        self.leader, self.some_left_out = tally.leader, any_passed(tally)
         if not self._is_in_turn(tally):
             return None
         if problem := self._compare_classes(tally):

@@ -44,6 +44,7 @@ class States(Protocol):
 
 def broadcast_values(items: Iterable[Item], arrays: Arrays, root_rank: int, prefix: str | None) -> None:
     root, internal = global_process_set.checked_root(root_rank), global_process_set.communicator.internal
+    internal.script_broadcasts()
     ordered = in_agreed_order((item.name, item) for item in items)
     call = internal.runtime.next_number(("broadcast_parameters", prefix))
     deferred, layouts = {}, {}
@@ -120,6 +121,7 @@ def send_model(exchange: Exchange, parameters: Sequence[Parameter], note: Any) -
 def broadcast_states(states: States, replica: Replica | None, root_rank: int) -> None:
     ranks = replica.exchange.communicator if replica else global_process_set.communicator
     root = checked_root(root_rank, ranks.ranks)
+    ranks.script_broadcasts()
     sent = states.state() if ranks.rank == root else None
     states.restore(
         ranks.common.broadcast_object("hvd.broadcast_optimizer_state()", sent, root), f"Rank {root}"

@@ -45,6 +45,7 @@ class KeyValues:
             self.keep(each, stored, like=values[0])
 
     def broadcast(self, key: Any, value: Any, out: Any, root: int, priority: int) -> None:
+        self._exchange.communicator.script_broadcasts()
         for each, values, outs in self._paired(key, value, out):
             if self.updater is not None or each in self.values:
                 self.keep(each, self._arrays.empty_like(values[0]), like=values[0])

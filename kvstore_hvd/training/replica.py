@@ -18,6 +18,7 @@ from kvstore_hvd.training.parameters import Parameter, Role, Table
 from kvstore_hvd.training.same_data import notice_same_data
 from kvstore_hvd.training.step_end import end_step
 from kvstore_hvd.training.trained import Trained
+from kvstore_hvd.training.turns import STEP, pass_turn
 from kvstore_hvd.training.update import Nature, Update
 
 # A first step that does not wait cannot know rank 0's order of layers, so its buckets follow the keys.
@@ -27,6 +28,9 @@ _STEPS_IN_KEY_ORDER = 16
 
 class Replica:
     """One rank's copy of a model. A step calls `update` and `finish`, and may call `sum_gradients` first.
+
+    A rank may sum and then leave out the update, as when rank 0 updates and broadcasts the weights. That
+    shows at its next sum or broadcast, where it tells the ranks that wait for it.
 
     With `first_weights` the whole model is kept equal, its running statistics too. Without, as in Horovod,
     the script sends the first weights and only what is trained is kept equal.
@@ -79,11 +83,25 @@ class Replica:
         # The count starts again after a join, which may bring in a rank that has taken no step.
         if not self._alone and self.exchange.communicator.next_number(self._beginnings) == 0:
             self._meet()
+        self._follow_layers_if_due()
 
     def sum_gradients(self) -> None:
+        self._end_step_without_update()
         self.begin()
         notice_same_data(self.exchange, self.trained)
         self._look().buckets().sum()
+        if not self._alone:  # it must not keep the model alive
+            leave_out = functools.partial(_leave_out_update, self.exchange, self._drift, self._finishes)
+            self.exchange.communicator.before_broadcast[self._finishes] = leave_out
+
+    def _take_summed_mark(self) -> bool:
+        return self.exchange.communicator.before_broadcast.pop(self._finishes, None) is not None
+
+    def _end_step_without_update(self) -> None:
+        if self._take_summed_mark():
+            self.exchange.check()
+            pass_turn(self.exchange, STEP)
+            self.finish()
 
     def update(
         self, parameters: Sequence[Parameter], batch_size: float | None = None, summed: bool = True
@@ -93,6 +111,7 @@ class Replica:
         If all updates are fused it returns at once. Otherwise it waits for the other ranks' scripts, though
         for no computation. Either way the ranks make the same exchanges.
         """
+        self._take_summed_mark() if summed else self._end_step_without_update()
         self.begin()
         if not summed:
             notice_same_data(self.exchange, self.trained)
@@ -182,6 +201,8 @@ class Replica:
         fused.start(numbers, summed)
 
     def _run_optimizer(self, parameters: Sequence[Parameter], batch_size: float | None) -> None:
+        if self.agreement.some_left_out:
+            return self.optimizer.apply(parameters, batch_size)
         probing = self._draws_noise is None and bool(parameters)
         equal_before = probing and self._are_equal(parameters)
         self.optimizer.apply(parameters, batch_size)
@@ -189,6 +210,7 @@ class Replica:
             self._draws_noise = equal_before and not self._are_equal(parameters)
         if self._draws_noise or self.optimizer.nature is Nature.NOISY:
             self._follow_leader(parameters)
+        return None
 
     def finish(self) -> None:
         end_step(
@@ -197,10 +219,11 @@ class Replica:
             self._drift,
             lambda: [each for each in self.table if self.first_weights or each.gradients()],
         )
-        if (
-            self._meeting
-            and self.exchange.communicator.next_number(self._finishes) + 1 == _STEPS_IN_KEY_ORDER
-        ):
+        self.exchange.communicator.next_number(self._finishes)
+        self._follow_layers_if_due()
+
+    def _follow_layers_if_due(self) -> None:
+        if self._meeting and self.exchange.communicator.calls[self._finishes] >= _STEPS_IN_KEY_ORDER:
             self._end_meeting()
 
     def step_apart(
@@ -253,3 +276,9 @@ class Replica:
         for each in [] if self._alone else parameters:
             if copies := each.values():
                 self.exchange.copy_from(self.agreement.leader, repr(each.key), copies)
+
+
+def _leave_out_update(exchange: Exchange, drift: DriftWatch, finishes: object) -> None:
+    pass_turn(exchange, STEP)
+    drift.after_step(list)  # the weights may differ until they have been broadcast
+    exchange.communicator.next_number(finishes)

@@ -11,12 +11,24 @@ from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.training.exchange import Exchange
 
 TURNS = "the training step"  # in the communicator's common name space
+STEP = "the step"
+_PASSED = ("nothing", 0)
 
 
 def next_turn(exchange: Exchange, purpose: str) -> tuple[str, int]:
     """For the "turn" of a note."""
     subject = exchange.about(purpose)
     return subject, exchange.communicator.next_number(subject)
+
+
+def pass_turn(exchange: Exchange, purpose: str) -> None:
+    """Let ranks that wait for this one go on without it. It does not wait."""
+    next_turn(exchange, purpose)
+    exchange.communicator.common.poll_and(TURNS, {"turn": _PASSED}, 0.0, lambda _: None)
+
+
+def any_passed(tally: Tally) -> bool:
+    return any(note["turn"] == _PASSED for note, _ in tally.notes)
 
 
 def in_turn(tally: Tally) -> bool:

@@ -20,7 +20,8 @@ test_two_ranks_on_mxnet_2 = Suite(
     [*STORE, *GLUON, *SCRIPTS[:2]], 2, without="peer_is_late|sync_batch_norm_in", env=using(MXNET2)
 )
 
-STEP = ["test_step.py", "test_state_files.py", "test_first_weights.py", "test_programs.py", *SCRIPTS]
+STEP = ["test_step.py", "test_split_steps.py", "test_state_files.py", "test_first_weights.py"]
+STEP += ["test_programs.py", *SCRIPTS]
 
 test_steps_on_two_ranks = Suite(STEP, 2, env=using(NUMPY2))
 test_steps_on_three_ranks = Suite(STEP, 3)

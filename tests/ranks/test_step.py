@@ -34,37 +34,6 @@ def test_a_short_last_batch_counts_as_in_the_joined_batch(way):
     assert not logged
 
 
-@pytest.mark.parametrize(
-    "size", [int, np.float32, lambda rows: mx.nd.array([rows])], ids=["int", "NumPy", "array"]
-)
-def test_update_takes_the_mean_too_and_a_batch_may_be_empty(size):
-    ours, alone = pair("DistributedTrainer")
-    ours.backward(rows_of(0, RANK))
-    for param in ours.params if RANK == 0 else []:
-        param.zero_grad()
-    ours.holder.allreduce_grads()
-    ours.holder.update(size(BATCH * (RANK > 0)))
-    alone.step(np.concatenate([rows_of(0, rank) for rank in range(1, SIZE)]))
-    assert_replicas(ours.weights(), alone.weights())
-
-
-def test_rank_0_may_read_the_sums_while_the_others_step():
-    ours, alone = pair("store")
-    for step in range(3):
-        ours.backward(rows_of(step, RANK))
-        if RANK == 0:
-            ours.holder.allreduce_grads()
-            assert ours.params[0].grad().asnumpy().any()
-            ours.holder.update(BATCH * SIZE)
-        else:
-            ours.holder.step(BATCH * SIZE)
-        if RANK == 0:
-            ours.optimizer.wd += 0.1
-        alone.train([step])
-        alone.optimizer.wd += 0.1
-    assert_replicas(ours.weights(), alone.weights())
-
-
 @pytest.mark.parametrize("way", WAYS)
 def test_rank_0s_settings_apply_with_one_warning_each(way):
     ours, alone = pair(
