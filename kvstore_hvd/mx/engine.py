@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,7 @@ def bind() -> None:
         compat.native_version(), NDArray, compat.native_functions(), _test_unless_known, _prepare_gpu
     )
     engine.current = _MxnetEngine()
-    cache_releasers.append(lambda device: mx.gpu(device).empty_cache())
+    cache_releasers.append(_release_cache)
     exit_order.stay_first()  # the job may have started before MXNet was imported
     operator_errors.register(mx.nd.waitall)
 
@@ -88,6 +89,11 @@ def _test_unless_known() -> None:
             f"Install MXNet {compat.TESTED[0]}."
         )
     logger.info("MXNet %s is new to kvstore_hvd, and has passed the self-test.", mx.__version__)
+
+
+def _release_cache(device: int) -> None:
+    with contextlib.suppress(mx.MXNetError):  # it has never used this GPU, whose arrays are CuPy's, say
+        mx.gpu(device).empty_cache()
 
 
 def _prepare_gpu() -> None:
