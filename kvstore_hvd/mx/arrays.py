@@ -74,7 +74,13 @@ def empty_like(array: Any) -> Any:
 def copy_into(source: Any, target: Any) -> None:
     if source is not target:
         with unrecorded():
-            classic(source).copyto(classic(target))
+            source, target = classic(source), classic(target)
+            if describe(source)[0] != describe(target)[0] and {source.context, target.context} != {mx.cpu()}:
+                # On a GPU the conversion takes temp space, and between devices it takes only float32.
+                converted = mx.nd.empty(source.shape, mx.cpu(), source.dtype, target.stype)
+                source.as_in_context(mx.cpu()).copyto(converted)
+                source = converted
+            source.copyto(target)
 
 
 def duplicate(array: Any, context: Any = None) -> Any:

@@ -2,11 +2,13 @@
 
 import pickle
 import struct
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
 import pytest
 
+from kvstore_hvd.backends.nccl import cuda
 from kvstore_hvd.mx import host_pickle
 from support.training import RANK, SIZE, WORLD
 
@@ -25,10 +27,17 @@ def two_bit(kv, key):
     return value
 
 
+def sparse_output(kv, key):
+    out = mx.nd.sparse.zeros("row_sparse", (8, 1))
+    kv.pushpull(key, mx.nd.ones((8, 1)), out=out)
+    return out
+
+
 WAYS = {
     "two devices": (two_devices, 4 * SIZE**2 * (SIZE + 1)),
     "integer average": (lambda kv, key: two_devices(kv, key, "int32", average=True), SIZE + 1),
     "2bit": (two_bit, 0.5 * SIZE),
+    "sparse output": (sparse_output, SIZE),
 }
 
 
@@ -41,7 +50,24 @@ def test_a_pending_exchange_holds_up_no_other_operator(way):
             assert (mx.nd.ones(1) * 3).asscalar() == 3
     WORLD.Barrier()
     result = result if RANK == 0 else start(kv, "pending")
-    assert result.asnumpy().tolist() == [expected] * 8
+    assert result.asnumpy().ravel().tolist() == [expected] * 8
+
+
+@pytest.mark.parametrize("kinds", [("default", "row_sparse"), ("row_sparse", "default")], ids=str)
+def test_an_output_of_another_storage_type_on_another_device(kinds):
+    values = np.array([[0, 0], [1 + 2**-40, 2], [0, 0]])  # float32 cannot hold these
+    value = mx.nd.array(values, mx.cpu(1), "float64").tostype(kinds[0])
+    out = mx.nd.zeros(values.shape, dtype="float64", stype=kinds[1])
+    mx.kv.create("horovod").broadcast("w", value, out)
+    np.testing.assert_array_equal(out.asnumpy(), values)
+
+
+def test_an_allocation_is_tried_again_on_a_gpu_that_mxnet_has_not_used(monkeypatch):
+    cupy = mock.Mock()
+    cupy.cuda.Memory.side_effect, cupy.cuda.runtime.CUDARuntimeError = [MemoryError, "memory"], MemoryError
+    cupy.cuda.runtime.getDevice.return_value = 9
+    monkeypatch.setattr(cuda, "_driver_function", lambda _: 0)
+    assert cuda.cache_releasers and cuda.Cuda(cupy).allocate(1) == "memory"
 
 
 @pytest.mark.parametrize("kind", ["default", "row_sparse", "numpy"])
