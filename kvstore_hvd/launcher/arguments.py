@@ -56,11 +56,13 @@ def _split(argv: Sequence[str], actions: dict[str, argparse.Action]) -> tuple[li
             flags.append(f"--mpi-args={shlex.join(option)}")
             continue
         if name not in actions:
-            raise LaunchError(f"unknown flag {name}; {suggest(name, actions, 'see hvdrun --help')}")
+            hint = suggest(name, actions, "see hvdrun --help, or put an option of mpiexec into --mpi-args")
+            raise LaunchError(f"unknown flag {name}; {hint}")
         # Joined, a value may start with a dash, as that of --mpi-args does.
         takes_next = actions[name].nargs != 0 and word == name and rest
         flags.append(f"{name}={rest.pop(0)}" if takes_next else word)
-    return flags, rest
+    # Before a command it is mpirun's -v. To show the version would look like a job that has succeeded.
+    return ["--verbose" if flag == "-v" and rest else flag for flag in flags], rest
 
 
 def _checked(convert: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -16,6 +16,9 @@ from kvstore_hvd.launcher.output import HYDRA_PATTERN
 # Variables that describe one host or one login, and Open MPI's own, which it forwards by itself.
 _NOT_FORWARDED = re.compile(r"_|HOSTNAME|OLDPWD|PWD|SHLVL|TMPDIR|(SSH|SLURM|SLURMD|OMPI|PMIX|PRTE)_.*")
 
+# hvdrun may itself have been launched, as is a notebook by srun. The other MPI would not overwrite these.
+_OF_AN_OUTER_JOB = re.compile(r"PMI_(SIZE|RANK)|MPI_LOCAL(NRANKS|RANKID)|OMPI_COMM_WORLD_.*")
+
 _TCP_ONLY = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader,tcp",
@@ -41,7 +44,8 @@ def build_launch(
     is_intel: bool = False,
 ) -> Launch:
     """With an empty placement, mpiexec uses this host or the scheduler's allocation."""
-    env = {**environ, **_network_variables(options)}
+    env = {name: text for name, text in environ.items() if not _OF_AN_OUTER_JOB.fullmatch(name)}
+    env.update(_network_variables(options))
     given = mpirun.translate(options.mpi_words, is_open_mpi, bool(placement), env)
     env.update(given.variables)
     ssh = _ssh_options(options, env) + given.ssh
@@ -76,7 +80,10 @@ def build_launch(
 def _with_binding(options: Namespace, words: list[str], binding: dict[str, str]) -> list[str]:
     """mpiexec refuses an option given twice, so the user's replaces ours."""
     given = {word.lstrip("-") for word in words if word.startswith("-")}
-    given |= {"map-by"} if given & {"N", "npernode", "npersocket", "pernode", "rankfile"} else set()
+    if given & {"N", "npernode", "npersocket", "pernode"}:
+        given.add("map-by")
+    if given & {"rankfile", "cpu-set"} or any(map(mpirun.names_cores, words)):
+        given |= {"map-by", "bind-to"}
     ours = [
         word for name, value in binding.items() if name.lstrip("-") not in given for word in (name, value)
     ]

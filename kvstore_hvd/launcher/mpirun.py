@@ -31,7 +31,7 @@ _NUMBER_OF_VALUES = {
     **dict.fromkeys(_PARAMETERS, 2),
 }
 _QUALIFIERS = re.compile(
-    r"[:,](pe=|span|(no)?oversub|(no-)?overload|if-supported|report|hwtcpus).*", re.IGNORECASE
+    r"[:,](pe(-list)?=|span|(no)?oversub|(no-)?overload|if-supported|report|hwtcpus).*", re.IGNORECASE
 )
 
 
@@ -75,12 +75,17 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 def layout_of(words: Sequence[str]) -> Layout:
     layout = Layout()
     for name, option in _options(words):
-        if name == "oversubscribe":
+        if name == "oversubscribe" or (name == "map-by" and re.search("[:,]oversub", option[1].lower())):
             layout.oversubscribe = True
-        elif name == "map-by" and option[1].lower().partition(":")[0] == "node":
+        if name == "map-by" and option[1].lower().partition(":")[0] == "node":
             layout.in_turn = True
         layout.per_host = _per_host(name, option) or layout.per_host
     return layout
+
+
+def names_cores(mapping: str) -> bool:
+    """Whether a value of -map-by gives each rank its cores, and so binds it."""
+    return bool(re.search("[:,]pe(-list)?=", mapping.lower()))
 
 
 def _per_host(name: str, option: list[str]) -> int | None:
@@ -105,9 +110,7 @@ def translate(
             if is_open_mpi and option[1] in environ:  # Hydra forwards everything
                 result.exported.add(option[1])
                 result.words += option
-        elif name in _ALWAYS_ON or (
-            has_hosts and _per_host(name, option) and ":pe=" not in option[-1].lower()
-        ):
+        elif name in _ALWAYS_ON or (has_hosts and _per_host(name, option) and not names_cores(option[-1])):
             pass
         elif is_open_mpi:
             result.exported.update([option[1].partition("=")[0]] if name == "x" else [])
@@ -130,16 +133,16 @@ def _for_hydra(name: str, option: list[str], has_hosts: bool, result: Translatio
         result.variables["MPIEXEC_TIMEOUT"] = value
     elif count := _per_host(name, option):
         result.words += [] if has_hosts else ["-ppn", str(count)]
-        return ":pe=" not in value.lower()
+        return not names_cores(value)
     elif name in ("bind-to", "map-by"):
-        unit = _QUALIFIERS.sub("", value).replace("package", "socket")
+        unit = _QUALIFIERS.sub("", value.lower()).replace("package", "socket")
         if unit.startswith("ppr"):
             return False
         if unit == "node":
             result.words += [] if has_hosts else ["-ppn", "1"]
-        elif unit != "slot":  # which is how hvdrun fills the hosts anyway
+        elif unit not in ("", "slot"):  # which is how hvdrun fills the hosts anyway
             result.words += [f"-{name}", unit]
-        return ":pe=" not in value.lower()
+        return not names_cores(value)
     elif name in _PARAMETERS and option[1] == "btl_tcp_if_include" and "/" not in value:
         result.variables.update(dict.fromkeys(["HYDRA_IFACE", "FI_TCP_IFACE"], value.split(",")[0]))
     elif name in _PARAMETERS and option[1] in ("plm_rsh_agent", "plm_ssh_agent") and " " not in value:

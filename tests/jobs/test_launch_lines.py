@@ -125,8 +125,10 @@ threading.Thread(target=cell).start()
 
 
 def test_run_from_a_notebook_on_separate_hosts(mpi):
+    # The notebook was itself started by a launcher, as a job of one.
+    outer = {"PMI_SIZE": 1, "PMI_RANK": 0, "OMPI_COMM_WORLD_SIZE": 1, "OMPI_COMM_WORLD_RANK": 0}
     with Hosts((1, 2)) as hosts:
-        job = run_job(["-c", NOTEBOOK, hosts.spec], mpi=None, library=mpi, hosts=hosts)
+        job = run_job(["-c", NOTEBOOK, hosts.spec], mpi=None, library=mpi, hosts=hosts, env=outer)
     assert f"{[(rank, 1000030.5) for rank in range(3)]} 3 True" in job.output and not job.leftovers, (
         job.output
     )

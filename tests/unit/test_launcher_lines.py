@@ -45,6 +45,7 @@ def test_a_published_line(words):
         ("--bind-to package:overload-allowed", "-bind-to socket", 0),
         ("--map-by=socket:PE=4 --report-bindings", "-bind-to none -map-by socket", 2),
         ("--map-by ppr:2:socket", "-bind-to none", 1),
+        ("--bind-to NUMA --map-by :OVERSUBSCRIBE", "-bind-to numa", 0),
         ("-npernode 2 -wd /data", "-bind-to none -ppn 2 -wdir /data", 0),
         ("--mpi-args '-genv A b -bind-to user:0,2'", "-genv A b -bind-to user:0,2", 0),
     ],
@@ -62,6 +63,7 @@ def test_words_for_hydra(words, hydras, dropped):
         ("-H a,b -N 2", {"a": 2, "b": 2}),
         ("-np 4 -H a:8,b:8 --map-by ppr:3:node", {"a": 3, "b": 1}),
         ("-np 3 -H localhost --oversubscribe", {"localhost": 3}),
+        ("-np 3 -H a,b --map-by node:OVERSUBSCRIBE", {"a": 2, "b": 1}),
     ],
 )
 def test_placement(words, expected):
@@ -82,6 +84,17 @@ def test_placement(words, expected):
 def test_hints(arguments, message, capsys):
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", ["--map-by socket:PE=4", "--map-by ppr:2:node:pe=4", "--cpu-set 0,1"])
+def test_a_mapping_that_names_cores_is_left_to_bind(words):
+    line = " ".join(launch(f"-np 2 -H a:2 {words}", open_mpi=True).argv)
+    assert f"--tag-output {words} --host" in line
+
+
+def test_v_before_a_command_is_mpiruns():
+    options = parse_arguments(["-v", "-np", "2", "python", "-v"])
+    assert options.verbose and options.command == ["python", "-v"]
 
 
 def test_ssh_options_on_intel_mpi_inside_slurm():
