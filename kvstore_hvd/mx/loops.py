@@ -44,6 +44,9 @@ def _fit_module(original: Method, module: Any, *args: Any, **kwargs: Any) -> Non
     data = call.arguments["train_data"] = PacedData(
         call.arguments["train_data"], module, _parts_of, _zeros_for
     )
+    if (given := call.arguments.get("batch_end_callback")) is not None:
+        given = given if isinstance(given, list) else [given]
+        call.arguments["batch_end_callback"] = [data.show_originals, *given]
     try:
         original(*call.args, **call.kwargs)
     finally:
@@ -72,7 +75,8 @@ def _fit_estimator(original: Method, estimator: Any, *args: Any, **kwargs: Any) 
     given = call.arguments.get("event_handlers") or []
     given = given if isinstance(given, list) else [given]
     ranks = attached(estimator.trainer).replica.exchange.communicator.internal
-    shared, stoppers = handlers.compare(ranks, given)
+    plan = [call.arguments.get(name) for name in ("train_data", "epochs", "batches")]
+    shared, stoppers = handlers.compare(ranks, given, *plan)
     if stoppers is not None:
         call.arguments["event_handlers"] = [*given, _StopTogether(ranks, stoppers)]
     with contextlib.ExitStack() as afterwards:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kvstore_hvd.collectives.communicator import Communicator
+from kvstore_hvd.log import logger
 from kvstore_hvd.training.classes import is_a
 from kvstore_hvd.training.metrics import Unmergeable, merged_result
 
@@ -29,14 +30,35 @@ class StopTogether:
         return bool(self._ranks.poll("Estimator's early stopping", None, own).wait().total)
 
 
-def compare(ranks: Communicator, handlers: list[Any]) -> tuple[list[Any], list[Any] | None]:
-    """The handlers with a monitor that all ranks have. Also this rank's stoppers, if those differ."""
+def compare(
+    ranks: Communicator, handlers: list[Any], data: Any, *limits: Any
+) -> tuple[list[Any], list[Any] | None]:
+    """The handlers with a monitor that all ranks have. Also this rank's stoppers, if those differ.
+
+    Ranks whose epochs end at different steps cannot wait for each other there, so they share nothing.
+    """
     stoppers = [each for each in handlers if is_a(each, "EarlyStoppingHandler")]
     savers = [each for each in handlers if is_a(each, "CheckpointHandler") and each.save_best]
-    note = len(stoppers), [(str(each.epoch_period), str(each.batch_period)) for each in savers]
-    tally = ranks.poll("Estimator's handlers", note).wait()
-    stoppers_match, savers_match = (len(tally.on(itemgetter(part))) == 1 for part in range(2))
-    return stoppers * stoppers_match + savers * savers_match, None if stoppers_match else stoppers
+    periods = [(str(each.epoch_period), str(each.batch_period)) for each in savers]
+    note = len(stoppers), periods, (_length_of(data), *map(str, limits))
+    tally = ranks.poll("Estimator's handlers", note, len(stoppers + savers)).wait()
+    stoppers_match, savers_match, epochs_match = (len(tally.on(itemgetter(part))) == 1 for part in range(3))
+    if epochs_match:
+        return stoppers * stoppers_match + savers * savers_match, None if stoppers_match else stoppers
+    if tally.total and ranks.rank == tally.leader:
+        logger.warning(
+            "The ranks' Estimators have different numbers of batches or epochs, so each rank stops early and "
+            "picks its best model by its own metric. Give them equally many, as with "
+            "sampler=hvd.DistributedSampler(len(dataset))."
+        )
+    return [], None
+
+
+def _length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):  # a script's own sampler need not have one
+        return None
 
 
 @contextlib.contextmanager

@@ -73,6 +73,7 @@ class PacedData:
     ) -> None:
         self._data, self._module, self._parts_of, self._zeros_for = data, module, parts_of, zeros_for
         self._pacer: Pacer | None = None
+        self._iterator: Any = None  # of this epoch
         self._skips_metric = False  # once, as a validation may follow
         self._originals = {name: getattr(module, name) for name in _STEPPING}
         self._overridden = {name: value for name, value in vars(module).items() if name in _STEPPING}
@@ -81,14 +82,20 @@ class PacedData:
         return getattr(self._data, name)
 
     def __iter__(self) -> Iterator[Any]:
+        self._iterator = iter(self._data)
         if not self._pacer:  # only now has fit made the optimizer
             parts = self._parts_of(self._module)
             if not parts or parts[0].replica.exchange.communicator.size == 1:
-                return iter(self._data)
+                return self._iterator
             exchange = parts[0].replica.exchange
             self._pacer, self._arrays = Pacer(exchange, parts[0].batch_size), exchange.arrays
             vars(self._module).update({name: getattr(self, f"_{name}") for name in _STEPPING})
-        return self._pacer.batches(self._data, self._filler)
+        # A plain loop would call __iter__ a second time, and that may shuffle.
+        return self._pacer.batches(iter(self._iterator.__next__, None), self._filler)
+
+    def show_originals(self, progress: Any) -> None:
+        """The first batch callback, as the script's own may reach the data through fit's variables."""
+        progress.locals.update(train_data=self._data, data_iter=self._iterator)
 
     def release(self) -> None:
         for name in _STEPPING:

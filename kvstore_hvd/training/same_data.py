@@ -24,7 +24,11 @@ def notice_same_data(exchange: Exchange, trained: Callable[[], Sequence[Paramete
     own = {each.key: gradients[0] for each in trained() if (gradients := each.gradients())}
     dense = {key: gradient for key, gradient in own.items() if exchange.is_dense(gradient)}
     # Sparse sums wait for their rows anyway.
-    compared = dense or {key: exchange.arrays.rows_of(gradient)[1] for key, gradient in own.items()}
+    compared = dense or {
+        f"{key} {part}": array
+        for key, gradient in own.items()
+        for part, array in enumerate(exchange.arrays.rows_of(gradient))
+    }
 
     def report(tally: Tally) -> None:
         global _warned

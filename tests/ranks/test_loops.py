@@ -1,5 +1,6 @@
 """The training loops that come with MXNet, run by every rank: Module.fit and Gluon's Estimator."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 from mxnet.gluon.contrib import estimator
 
 import kvstore_hvd as hvd
+from support.logs import lines_on_all_ranks
 from support.training import (
     BATCH,
     MOMENTUM,
@@ -121,6 +123,19 @@ def test_fit_on_unequal_shards(kind, counts, tmp_path):
         assert_replicas([saved.asnumpy()], epochs[-1][:1], tolerance=0)
 
 
+def test_a_callback_of_fit_finds_the_scripts_own_data():
+    x, seen = batch(0, RANK), []
+    data = mx.io.NDArrayIter(x, x, BATCH)
+    MODULES["plain"]().fit(
+        data,
+        eval_metric="mse",
+        kvstore="horovod",
+        num_epoch=EPOCHS,
+        batch_end_callback=lambda now: seen.extend([now.locals["train_data"], now.locals["data_iter"]]),
+    )
+    assert seen == [data] * 2 * EPOCHS
+
+
 def test_an_idle_rank_keeps_its_own_statistics_under_a_distributed_optimizer():
     module = MODULES["plain"]()
     optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD(rescale_grad=1 / BATCH))
@@ -151,12 +166,12 @@ def test_a_save_keeps_the_files_mode_and_reaches_one_that_is_open(tmp_path):
     assert private.stat().st_mode & 0o777 == 0o600 and len(mx.nd.load(str(private))) == 1
 
 
-def estimate(net, trainer, source, handlers=lambda _: [], epochs=2):
-    x = np.concatenate([source(step) for step in range(3)])
-    data = mx.gluon.data.DataLoader(mx.gluon.data.ArrayDataset(x, x[:, :2]), len(x) // 3)
+def estimate(net, trainer, source, handlers=lambda _: [], epochs=2, steps=3, batches=None):
+    x = np.concatenate([source(step) for step in range(steps)])
+    data = mx.gluon.data.DataLoader(mx.gluon.data.ArrayDataset(x, x[:, :2]), len(x) // steps)
     fitter = estimator.Estimator(net, mx.gluon.loss.L2Loss(), mx.metric.MSE(), trainer=trainer)
     fitter.logger.disabled = True
-    fitter.fit(data, epochs=epochs, event_handlers=handlers(fitter))
+    fitter.fit(data, epochs=epochs, batches=batches, event_handlers=handlers(fitter))
 
 
 def own(step):
@@ -221,6 +236,25 @@ def test_only_rank_0_runs_the_estimators_handlers(tmp_path):
     estimate(net, trainers(net, reference)[0], own, watching(metric, *handlers * (RANK == 0)), epochs=9)
     assert metric.batches == 2 * 3
     assert_replicas(values_of(net))
+
+
+def test_handlers_do_not_wait_for_ranks_whose_epochs_end_elsewhere(tmp_path):
+    def handlers(fitter):
+        metric = fitter.train_metrics[0]
+        saver = estimator.CheckpointHandler(str(tmp_path), monitor=metric, save_best=True, mode="min")
+        return [saver, estimator.EarlyStoppingHandler(metric, patience=9, mode="min")]
+
+    net, reference = net_and_reference()
+    trainer, alone = trainers(net, reference)
+    with lines_on_all_ranks(logging.WARNING) as lines:
+        estimate(net, trainer, own, handlers, epochs=None, steps=2 + RANK, batches=5)
+    assert sum("different numbers of batches" in line for line in lines) == 1
+
+    def wrapped(step):
+        return np.concatenate([batch(step % (2 + rank), rank) for rank in range(SIZE)])
+
+    estimate(reference, alone, wrapped, epochs=1, steps=5)
+    assert_replicas(values_of(net), values_of(reference))
 
 
 def test_gluonts_gets_one_loss_for_each_epoch(monkeypatch):

@@ -164,10 +164,10 @@ def test_the_same_data_is_mentioned_once(same, sparse):
     with lines_on_all_ranks(logging.WARNING) as lines:
         for _ in range(2):
             net = mx.gluon.nn.Embedding(9, 2, sparse_grad=sparse)
-            net.initialize(Seeded(RANK))
+            net.initialize(mx.init.Constant(0.5))
             trainer = mx.gluon.Trainer(net.collect_params(), "sgd", kvstore="horovod")
             for step in range(2):
-                # Only the last rank's data differs.
+                # Only the last rank's data differs, and of a sparse gradient only the rows' numbers.
                 backward(net, np.float32([step, 5 if same or RANK < SIZE - 1 else 6]))
                 trainer.step(1)
             mx.nd.waitall()
