@@ -21,6 +21,8 @@ from kvstore_hvd.training.saved import as_saved, difference
 
 _Result = TypeVar("_Result")
 
+_writers: dict[Path, threading.Thread] = {}  # by folder, as a script may make a Checkpoint for each save
+
 
 class Checkpoint:
     """Saves and restores nets, trainers and Modules. Every rank makes the same calls, between steps.
@@ -34,7 +36,6 @@ class Checkpoint:
             raise ValueError(f"keep is {keep!r}. Give a whole number from 1 up, or None to keep all.")
         self._folder = CheckpointFolder(Path(folder).expanduser().absolute(), keep)
         self._parts = {f"{index}-{part.kind}": part for index, part in enumerate(map(as_saved, things))}
-        self._writer: threading.Thread | None = None
         self._write_failure = ""
         self._stopping = False
         init()
@@ -52,17 +53,21 @@ class Checkpoint:
         snapshot = self._on_all("save", lambda: self._snapshot(values, by_rank) if ranks.rank == 0 else None)
         if snapshot:
             # No daemon, so Python waits for it before it exits.
-            self._writer = threading.Thread(
+            writer = threading.Thread(
                 target=self._write, args=snapshot, name="kvstore_hvd checkpoint", daemon=False
             )
-            self._writer.start()
+            if threading.main_thread().is_alive():
+                writer.start()
+                _writers[self._folder.path] = writer
+            else:  # in an exit handler it has done that already
+                writer.run()
         if self._stopping:
             self.wait()
 
     def wait(self) -> None:
         """Return once the last save is on disk. If that failed, raise on every rank."""
-        if self._writer:
-            self._writer.join()
+        if writer := _writers.get(self._folder.path):
+            writer.join()
         self._share_news()
 
     def restore(self) -> dict[str, Any] | None:

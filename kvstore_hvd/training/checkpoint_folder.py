@@ -20,7 +20,7 @@ from kvstore_hvd.log import logger
 FORMAT, VERSION = "kvstore_hvd checkpoint", 1
 MANIFEST = "manifest.json"
 
-_WHOLE = re.compile(r"checkpoint-(\d+)")
+_WHOLE = re.compile(r"checkpoint-(\d{6,})")  # not the script's own "checkpoint-500"
 _PARTIAL = ".checkpoint-{}.partial"
 
 
@@ -42,8 +42,7 @@ class CheckpointFolder:
     def write(self, facts: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
         """Add a checkpoint, with these facts in its manifest, and only then remove older ones."""
         _make_durably(self.path)
-        for leftover in self.path.glob(_PARTIAL.format("*")):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self._remove(set(self.path.glob(_PARTIAL.format("*"))))
         older = self._newest_first()
         listing = {name: {"bytes": len(data), "crc32": zlib.crc32(data)} for name, data in files.items()}
         manifest = {"format": FORMAT, "version": VERSION, **facts, "files": listing}
@@ -93,7 +92,8 @@ class CheckpointFolder:
     def _remove(self, checkpoints: set[Path]) -> None:
         for path in checkpoints:
             try:
-                # Renamed first, so that a kill leaves no half of one under a checkpoint's name.
+                # Renamed first, so that no half of one gets a checkpoint's name, by a kill or by a writer
+                # that is left of an earlier attempt.
                 shutil.rmtree(path.rename(self._new_partial()), ignore_errors=True)
             except OSError as error:
                 logger.warning(f"The old checkpoint {path} cannot be removed: {error.strerror}.")

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -86,6 +87,20 @@ def test_training_goes_on_while_the_disk_is_busy(folder):
     # Two new folders' parents, two files, their folder, and its new name.
     assert fsync.call_count == (6 if RANK == 0 else 0)
     assert checkpoint.restore() == {"best": [0.5], "name": "é"} and (vector.values == 1).all()
+
+
+def test_a_checkpoint_waits_for_the_write_of_another_on_its_folder(folder):
+    with mock.patch("os.fsync", side_effect=lambda _: time.sleep(0.01)):
+        for step in (1, 2):
+            hvd.Checkpoint(folder, keep=1).save(step=step)
+        assert hvd.Checkpoint(folder).restore() == {"step": 2} and numbers(folder) == [2]
+
+
+def test_the_scripts_own_folders_stay(folder):
+    if RANK == 0:
+        (folder / "checkpoint-500").mkdir(parents=True)
+    assert save_up_to(folder, 2, keep=1).restore() == {"step": 2}
+    assert RANK or sorted(os.listdir(folder)) == ["checkpoint-000002", "checkpoint-500"]
 
 
 def edit(name, change):
