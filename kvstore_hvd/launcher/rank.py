@@ -12,6 +12,8 @@ import os
 import signal
 import sys
 
+_SWITCHES = "bBEIOPqsSu"  # Python's that take no value and leave the program as it is
+
 
 def encode(command: list[str]) -> str:
     return binascii.b2a_base64(b"\0".join(map(os.fsencode, command)), newline=False).decode()
@@ -29,7 +31,7 @@ def thread_count(local_ranks: int, own: set[int], host: set[int], root: str = "/
 
 def _read(path: str) -> str:
     try:
-        with open(path) as file:
+        with open(path, errors="replace") as file:
             return file.read()
     except OSError:
         return ""
@@ -48,21 +50,36 @@ def _quota(root: str) -> float:
 
 
 def through_runner(command: list[str]) -> list[str]:
-    """With runner.py before the program, if this is Python with flags that we know."""
-    if os.path.basename(command[0]).partition(".")[0] not in ("python", "python3"):
+    """With runner.py before the program, if this is Python with flags that we know, or a script for it."""
+    python, *rest = [*_interpreter_of(command[0]), *command]
+    if os.path.basename(python).partition(".")[0] not in ("python", "python3"):
         return command
-    at = 1
-    while at < len(command) and command[at].startswith("-") and command[at] not in ("-m", "-c"):
-        if command[at][1:2] in ("W", "X"):
-            at += 1 if command[at][2:] else 2
-        elif command[at][1:] and set(command[at][1:]) <= set("bBEIOPqsSu"):
-            at += 1
+    flags = []
+    while rest and rest[0].startswith("-") and rest[0] not in ("-m", "-c"):
+        word = rest.pop(0)
+        if len(word) > 2 and word[1] in _SWITCHES and word[2] != "-":  # as in -um
+            rest[:0] = [word[:2], f"-{word[2:]}"]
+        elif len(word) > 2 and word[1] in "WXmc":
+            rest[:0] = [word[:2], word[2:]]
+        elif word in ("-W", "-X") and rest:
+            flags += [word, rest.pop(0)]
+        elif len(word) == 2 and word[1] in _SWITCHES:
+            flags.append(word)
         else:
             return command
-    first, *rest = command[at:] or [""]
-    if (first in ("-m", "-c") and rest) or (first.endswith(".py") and os.path.isfile(first)):
-        return [*command[:at], _beside("runner.py"), *command[at:]]
+    if rest and (
+        rest[1:] if rest[0] in ("-m", "-c") else rest[0].endswith(".py") and os.path.isfile(rest[0])
+    ):
+        return [python, *flags, _beside("runner.py"), *rest]
     return command
+
+
+def _interpreter_of(program: str) -> list[str]:
+    """The words after "#!", for a script that is given by its path."""
+    is_script = os.sep in program and program.endswith(".py") and os.access(program, os.X_OK)
+    line = _read(program).partition("\n")[0] if is_script else ""
+    words = line[2:].split() if line.startswith("#!") else []
+    return words[1:] if words[:1] == ["/usr/bin/env"] else words
 
 
 def _beside(name: str) -> str:
@@ -100,8 +117,9 @@ def main() -> int:
     # Python ignores these two, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    command = through_runner(command)
     try:
-        os.execvp(command[0], through_runner(command))
+        os.execvp(command[0], command)
     except OSError as error:
         remedy = f"write `python {command[0]}`" if command[0].endswith(".py") else "check its name and PATH"
         sys.stderr.write(f"hvdrun: cannot run {command[0]} on {os.uname()[1]}: {error.strerror}; {remedy}\n")

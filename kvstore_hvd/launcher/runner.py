@@ -16,7 +16,7 @@ def _search_first(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    runner, main = sys.modules["__main__"], type(sys)("__main__")
+    main = type(sys)("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
     del sys.argv[0]
@@ -30,13 +30,16 @@ if __name__ == "__main__":
             _search_first("")
             exec(compile(sys.argv.pop(1), "<string>", "exec"), vars(main))
         else:
-            path = os.path.abspath(sys.argv[0])
+            path = os.path.join(os.getcwd(), sys.argv[0])  # abspath would resolve "link/.." wrongly
             _search_first(os.path.dirname(os.path.realpath(path)))
-            loader = type(runner.__loader__)("__main__", path)  # type: ignore[call-arg]
+            loader = type(globals()["__loader__"])("__main__", path)
             vars(main).update(__file__=path, __loader__=loader, __cached__=None)
-            exec(compile(loader.get_data(path), path, "exec"), vars(main))  # type: ignore[union-attr]
+            exec(compile(loader.get_data(path), path, "exec"), vars(main))
     except SystemExit as request:
         sys.exit(request.code)
     except BaseException as error:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # not this file's line
+        del main
         raise
+    # Or the collector would free the program's globals, in an order that loses what its open files hold.
+    del main

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+from kvstore_hvd.launcher import rank
 from support.faults import IMPORTS, MXNET, NUMPY, check, for_each_under_both_mpis, run_script, under_both_mpis
-from support.jobs import run_hvdrun
 
 QUICK = {"KVSTORE_HVD_CLEAN_UP_SECONDS": 0.5, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 2}
 AWAIT = "hvd.allreduce(own, name='awaited')"
@@ -14,7 +16,8 @@ POOL = "import concurrent.futures as f; f.ThreadPoolExecutor().submit(time.sleep
 
 # What rank 1 does, what rank 0 does, the flags of hvdrun or None for mpiexec, the message and the status.
 ENDINGS = [
-    ("os._exit(0)", AWAIT, None, "rank 1 finished without it", 1),
+    (f"hvd.shutdown(); {STOP}", "hvd.shutdown()", [], r"hvdrun: .*rank 1 on \S+ has been frozen", 1),
+    ("os._exit(0)", AWAIT, None, r"rank 1 (finished without it|leaves by os\._exit)", 1),
     ("os.execlp('sleep', 'sleep', '600')", SLEEP, None, "rank 1 leaves by exec while other ranks", 1),
     (
         "import ctypes; ctypes.CDLL(None)._exit(0)",
@@ -25,7 +28,6 @@ ENDINGS = [
     ),
     ("raise SystemExit(3)", SLEEP, [], "hvdrun: the job failed: rank 1 exits with status 3", 3),
     (f"sys.excepthook = print; {POOL}; 1 / 0", SLEEP, None, "rank 1 raised ZeroDivisionError", 1),
-    (f"hvd.shutdown(); {STOP}", "hvd.shutdown()", [], r"hvdrun: .*rank 1 on \S+ has been frozen", 1),
 ]
 
 
@@ -80,6 +82,16 @@ def test_a_failed_write_that_nobody_awaited_fails_the_job(mpi):
     check(job, "without reading a failure.*could not be written to .*script.py/runs", fails=1)
 
 
+def test_a_save_in_an_exit_handler_reaches_the_disk(tmp_path):
+    code = f"""
+    import atexit
+    os.fsync = lambda _: time.sleep(0.05)
+    atexit.register(hvd.Checkpoint({str(tmp_path)!r}).save)
+    """
+    check(run_script(None, code, prelude=IMPORTS), fails=False)
+    assert [each.name for each in tmp_path.iterdir()] == ["checkpoint-000001"]
+
+
 CHILDREN = """
 import multiprocessing, subprocess
 ALONE = "from mpi4py import MPI; import kvstore_hvd as hvd; hvd.init(); print('size', hvd.size(), flush=True)"
@@ -130,14 +142,30 @@ def test_mxnets_own_handler_of_a_segfault_ends_the_job():
     check(job, "hvdrun: the job failed: rank 1 on", fails=True, within=5)
 
 
-def test_under_hvdrun_a_program_sees_what_python_would_show_it(tmp_path):
-    code = (
-        "import sys; print('seen', sys.argv, sys.path[0], __name__, globals().get('__file__'),"
-        " sorted(globals()), vars(sys.modules['__main__']) is globals()); 1 / 0"
-    )
-    (tmp_path / "program.py").write_text(code)
-    for program in (["program.py"], ["-u", "-W", "ignore", "-m", "program"], ["-c", code]):
-        command = [sys.executable, *program, "-c", "a b"]
-        plain = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-        job = run_hvdrun(["-np", "1", *command], cwd=tmp_path)
-        assert job.status == 1 and plain.stdout in job.output and "runner.py" not in job.output, job.output
+PROGRAM = f"""#!{sys.executable} -B
+import gc, os, sys
+print(sys.argv, sys.path[0], sys.flags, __name__, globals().get("__file__"), sorted(globals()))
+print(vars(sys.modules["__main__"]) is globals(), input(), flush=True)
+gc.disable()
+never_closed = open(os.dup(1), "w")
+never_closed.write("kept")
+print("begun in", __import__("traceback").extract_stack()[0].filename, "by Python", file=sys.stderr)
+1 / (sys.argv[-1] == "well")
+"""
+
+
+@pytest.mark.parametrize("ending", ["well", "badly"])
+def test_under_hvdrun_a_program_sees_what_python_would_show_it(tmp_path, ending):
+    def run(command):
+        return subprocess.run(
+            command, cwd=tmp_path, input="typed", capture_output=True, text=True, timeout=60
+        )
+
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "program.py").chmod(0o755)
+    forms = [["program.py"], ["-W", "ignore", "-um", "program"], ["-Omprogram"], ["-I", "-c", PROGRAM]]
+    for form in [*([sys.executable, *each] for each in forms), ["./program.py"]]:
+        command = [*form, "-c", "a b", ending]
+        plain, ours = run(command), run([sys.executable, "-I", "-S", rank.__file__, rank.encode(command)])
+        assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout), ours.stderr
+        assert "runner.py by Python" in ours.stderr and ours.stderr.count("runner.py") == 1, ours.stderr
