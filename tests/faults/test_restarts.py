@@ -7,8 +7,6 @@ import random
 import re
 import signal
 import sys
-import time
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -140,71 +138,70 @@ def test_a_kill_at_any_call_of_a_write_leaves_the_last_or_the_new_checkpoint(tmp
     assert survivors == {(9, 0), (9, 1), (0, 1)} and len(os.listdir(tmp_path)) == 1
 
 
-def ranks_of(folder):
-    found = []
-    for command in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            words = command.read_bytes().split(b"\0")
-            if os.fsencode(folder) in words and words[1].endswith(b"runner.py"):
-                found.append(int(command.parent.name))
-    return found
+STEPS_PER_EPOCH, EPOCHS = 5, 42
+# Runs the example. In each attempt, one rank is killed with a delay after a step, or without a delay
+# awaits a SIGTERM. It is done from inside, so that on a crowded machine the job cannot outrun its kills.
+DISTURBED = """
+import os, random, runpy, signal, sys, threading, time, types
+import numpy as np
+import kvstore_hvd as hvd
+from kvstore_hvd.process import signals
+
+# Some of the same digits, without scikit-learn and SciPy, which would take half of each start.
+digits = types.SimpleNamespace(load_digits=lambda: types.SimpleNamespace(**np.load("digits.npz")))
+sys.modules.update({"scipy": None, "sklearn": None, "sklearn.datasets": digits})
+
+rank, step, delay = eval(sys.argv.pop(1)).get(int(os.environ["KVSTORE_HVD_ATTEMPT"]), (None, 0, 0))
+ask, steps = hvd.Checkpoint.stop_requested, []
+
+def disturb_and_ask(checkpoint):
+    steps.append(None)
+    if hvd.rank() == rank and len(steps) == step and delay is not None:
+        threading.Timer(delay, signal.raise_signal, [signal.SIGKILL]).start()
+    elif hvd.rank() == rank and len(steps) >= step + 2 * (delay is not None):
+        print("waiting for the signal", flush=True)
+        while not signals.stop_came():
+            time.sleep(0.01)
+    return ask(checkpoint)
+
+hvd.Checkpoint.stop_requested = disturb_and_ask
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def test_the_example_ends_with_the_unbroken_runs_weights_after_20_kills_and_a_pre_emption(tmp_path):
-    # The same digits, without importing scikit-learn and SciPy, which would take half of each start.
-    digits = load_digits()
-    np.savez(tmp_path / "digits", images=digits.images, target=digits.target)
-    (tmp_path / "scipy.py").write_text("raise ImportError")
-    (tmp_path / "sklearn").mkdir()
-    (tmp_path / "sklearn" / "__init__.py").touch()
-    (tmp_path / "sklearn" / "datasets.py").write_text(
-        f"import numpy, types\ndigits = numpy.load('{tmp_path}/digits.npz')\n"
-        "load_digits = lambda: types.SimpleNamespace(**digits)"
-    )
+    digits, count = load_digits(), 360 + 64 * STEPS_PER_EPOCH
+    np.savez(tmp_path / "digits", images=digits.images[:count], target=digits.target[:count])
 
-    def start(mpi, folder):
-        command = [
-            "-np",
-            2,
-            "--max-restarts",
-            20,
-            sys.executable,
-            EXAMPLE,
-            tmp_path / folder,
-            "--epochs",
-            100,
-        ]
-        return start_hvdrun(command, mpi=mpi, env=NO_PAUSE | {"PYTHONPATH": tmp_path}, deadline=120)
+    def start(mpi, folder, plan):
+        command = [sys.executable, "-c", DISTURBED, repr(plan), EXAMPLE, folder, "--epochs", EPOCHS]
+        flags = ["-np", 2, "--max-restarts", 20]
+        return start_hvdrun([*flags, *command], mpi=mpi, env=NO_PAUSE, cwd=tmp_path, deadline=400)
 
-    def weights_at_the_end(job):
-        check(job.finish(), "identical on 2", fails=False)
-        return re.findall(r"rank \d: weights (\w+)", job.output)
-
-    def await_training(job, attempt):
-        def is_training():
-            attempts = job.output.split("Restarting")
-            return len(attempts) == attempt and "held-out" in attempts[-1]
-
-        job.wait_until(is_training, f"train in attempt {attempt}")
-        job.renew_deadline()
-        time.sleep(random.uniform(0, 0.04))
+    def random_kill():
+        # Half are during the second save, which has waited for the first. None gets as far as a third.
+        step = random.choice([random.randint(1, 2 * STEPS_PER_EPOCH + 2), 2 * STEPS_PER_EPOCH])
+        return random.randrange(2), step, random.uniform(0, 0.005)
 
     def run(case):
         mpi, folder, kills = case
         if folder == "pre-empted":
-            with start(mpi, folder) as job:
-                await_training(job, 1)
+            with start(mpi, folder, {1: (1, STEPS_PER_EPOCH + 2, None)}) as job:
+                job.wait_for("waiting for the signal")
                 os.kill(job.pid, signal.SIGTERM)
                 check(job.finish(), fails=143)
-        with start(mpi, folder) as job:
-            for attempt in range(1, kills + 1):
-                await_training(job, attempt)
-                os.kill(random.choice(ranks_of(tmp_path / folder)), signal.SIGKILL)
-            weights = weights_at_the_end(job)
-            assert job.output.count("signal 9 (Killed). Restarting") == kills, job.output
-            assert job.output.count("held-out") <= 100 + 2 * kills, job.output
-            return weights
+            stored = CheckpointFolder(tmp_path / folder, None).read_newest()
+            assert stored.manifest["values"] == {"step": STEPS_PER_EPOCH + 2}
+        plan = {attempt + 1: random_kill() for attempt in range(kills)}
+        with start(mpi, folder, plan) as job:
+            check(job.finish(), "identical on 2", fails=False)
+            assert job.output.count("signal 9 (Killed). Restarting") == kills, (plan, job.output)
+            last_attempt = job.output.split("Restarting")[-1]
+            assert ("epoch  1 " in last_attempt) == (not kills), (plan, job.output)
+            return sorted(re.findall(r"rank \d: weights (\w+)", last_attempt))
 
-    cases = [("mpich", "killed", 20), ("mpich", "unbroken", 0), ("openmpi", "pre-empted", 1)]
-    killed, unbroken, pre_empted = side_by_side(run, cases, at_once=2)
+    cases = [("mpich", "killed", 20), ("openmpi", "pre-empted", 1), ("mpich", "unbroken", 0)]
+    killed, pre_empted, unbroken = side_by_side(run, cases, at_once=2)
     assert killed == unbroken == pre_empted and len(unbroken) == 2

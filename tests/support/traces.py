@@ -26,6 +26,7 @@ class Traces:
         self.env = {"KVSTORE_TEST_JOB": marker}
         self._marker = f"KVSTORE_TEST_JOB={marker}".encode()
         self._older_files = set(os.listdir(_SHM))
+        self._older_processes = set(os.listdir("/proc"))
         self._seen = set()
         self._mapped = set()
         self._stop = threading.Event()
@@ -34,7 +35,7 @@ class Traces:
 
     def pids(self):
         """The job's live processes. A zombie has no environment, so it does not count."""
-        everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        everyone = [int(name) for name in set(os.listdir("/proc")) - self._older_processes if name.isdigit()]
         found = [pid for pid in everyone if self._marker in _read(pid, "environ")]
         self._seen.update(found)
         return found
