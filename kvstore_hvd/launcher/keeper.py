@@ -14,6 +14,7 @@ it notes through a pipe. This file runs as a script, with only the standard libr
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import select
 import signal
@@ -24,7 +25,7 @@ MARK = "\x1ehvdrun"
 TIMES = "KVSTORE_HVD_KEEPER_TIMES"  # seconds: between heartbeats, of a frozen rank, and of grace
 # On a SIGTERM, Open MPI's launcher kills its ranks within a second. This one it only passes on.
 OPEN_MPI_TERMINATE = signal.SIGURG
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, OPEN_MPI_TERMINATE)
+_FOR_THE_RANK = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 SHARED_MEMORY = "/dev/shm"
 _MPI_SEGMENTS = ("mpich_shm", "mpich_vci", "sm_segment", "vader_segment")
@@ -46,13 +47,14 @@ class Keeper:
         self._grace_ends = 0.0
         self._signals, wake_up = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(wake_up)
-        # mpiexec signals the whole process group, so the command gets these without our help.
-        for number in _SIGNALS:
+        for number in (*_FOR_THE_RANK, signal.SIGCHLD, OPEN_MPI_TERMINATE):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def keep(self) -> int:
+        _end_with_us(self._child)
         status, what = self._await_end()
+        self._await_wrapped_rank(status)
         if self._in_job and not status:
             status, what = 1, "ended with status 0 in the middle of the job"
         if status and (size := self._too_little_shared_memory(status)):
@@ -110,6 +112,13 @@ class Keeper:
             # If the whole job was suspended, the time that we slept through is nobody's fault.
             stopped_for += min(time.monotonic() - now, 1.0) * is_stopped
 
+    def _await_wrapped_rank(self, status: int) -> None:
+        """A shell dies at once of the signal on which its Python begins to save. That one has our pipe."""
+        limit = time.monotonic() + self._grace if status == 128 + signal.SIGUSR1 else self._grace_ends
+        while self._notes >= 0 and (left := limit - time.monotonic()) > 0:
+            self._report("alive")
+            self._wait(min(left, self._beat))
+
     def _wait(self, seconds: float) -> None:
         sources = [self._signals, self._notes] if self._notes >= 0 else [self._signals]
         ready = select.select(sources, [], [], seconds)[0]
@@ -125,18 +134,35 @@ class Keeper:
                 self._report(kind, int(status), text)
 
     def _on_signal(self, number: int) -> None:
+        if number in _FOR_THE_RANK:
+            self._pass_on(number)
         if number == (signal.SIGTERM if self._hydra >= 0 else OPEN_MPI_TERMINATE) and not self._grace_ends:
             self._grace_ends = time.monotonic() + self._grace
             self._report("terminated")
             if number != signal.SIGTERM:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 os.kill(0 if os.getpgrp() == os.getpid() else self._child, signal.SIGTERM)
+                self._pass_on(signal.SIGTERM)
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the next is mpiexec's, which ends the job
+
+    def _pass_on(self, number: int) -> None:
+        """mpiexec signals our whole process group, but a command such as `timeout` has made its own."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child, number)
 
     def _report(self, kind: str, status: int = 0, text: str = "") -> None:
         if TIMES in os.environ:
             with contextlib.suppress(OSError):
                 os.write(2, f"{MARK} {self._rank} {kind} {status} {text}\n".encode(errors="replace"))
+
+
+def _end_with_us(group: int) -> None:
+    """We cannot pass on mpiexec's SIGKILL, so the kernel does: when one end of this pipe closes."""
+    for end in os.pipe():
+        with contextlib.suppress(OSError):  # a sandbox's kernel may lack these
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def remove_mpi_segments(since: float, launcher: int) -> None:

@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 import time
 
 from support.faults import MXNET, NUMPY, check, for_each_under_both_mpis, start_script, under_both_mpis
+from support.jobs import start_hvdrun
 
 SAVE = """
 def save_and_exit(*_):
@@ -76,3 +78,37 @@ def test_a_script_that_never_asks_still_ends_after_a_sigterm(mpi):
     code = f"hvd.Checkpoint('runs')\nmark()\nrank and signal.raise_signal(signal.SIGTERM){TRAIN}"
     with start_script(mpi, code, env={"KVSTORE_HVD_GRACE_SECONDS": 0.5}) as job:
         check(job.finish(), r"has not asked stop_requested\(\)", fails=143, within=5)
+
+
+WRAPPED = """
+import os, signal, sys, time
+def save_and_exit(number, _):
+    signal.signal(number, signal.SIG_IGN)
+    time.sleep(2.5)
+    sys.exit("saved")
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(int(sys.argv[1]), save_and_exit)
+print("training")
+time.sleep(600)
+"""
+# A shell dies of these signals, and `timeout` leaves the process group that mpiexec signals.
+SHELL, TIMEOUT = ["sh", "-c", '"$@"; true', "sh"], ["timeout", "600"]
+
+
+@for_each_under_both_mpis([(SHELL, signal.SIGTERM), (SHELL, signal.SIGUSR1), (TIMEOUT, signal.SIGTERM)])
+def test_a_rank_behind_a_wrapper_has_time_to_save(mpi, case):
+    wrapper, number = case
+    with start_hvdrun(["-np", 1, *wrapper, sys.executable, "-c", WRAPPED, int(number)], mpi=mpi) as job:
+        job.wait_for("training")
+        os.kill(job.pid, number)
+        check(job.finish(), ":saved", fails=128 + number)
+
+
+@under_both_mpis
+def test_a_rank_in_a_process_group_of_its_own_ends_with_mpiexec(mpi):
+    with start_hvdrun(
+        ["-np", 1, *TIMEOUT, sys.executable, "-c", WRAPPED, int(signal.SIGUSR2)], mpi=mpi
+    ) as job:
+        job.wait_for("training")
+        os.kill(job.pid, signal.SIGKILL)  # so that it cannot clean up, as it cannot on another host
+        check(job.finish(), fails=True)
