@@ -100,6 +100,7 @@ def test_a_rank_behind_a_wrapper_has_time_to_save(mpi, case):
     wrapper, number = case
     with start_hvdrun(["-np", 1, *wrapper, sys.executable, "-c", WRAPPED, int(number)], mpi=mpi) as job:
         job.wait_for("training")
+        time.sleep(1)  # so small a program can be up before hvdrun has heard that the job has started
         os.kill(job.pid, number)
         check(job.finish(), ":saved", fails=128 + number)
 
@@ -110,5 +111,6 @@ def test_a_rank_in_a_process_group_of_its_own_ends_with_mpiexec(mpi):
         ["-np", 1, *TIMEOUT, sys.executable, "-c", WRAPPED, int(signal.SIGUSR2)], mpi=mpi
     ) as job:
         job.wait_for("training")
+        time.sleep(1)
         os.kill(job.pid, signal.SIGKILL)  # so that it cannot clean up, as it cannot on another host
         check(job.finish(), fails=True)
