@@ -57,6 +57,7 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
     if options.ranks == 2:
         schedule += [
             (report.API, store._replace(side="api"), [work for work in works if work not in BETWEEN_HOSTS]),
+            (report.CHECKED, store._replace(env={"KVSTORE_HVD_CHECK_REPLICAS": "1"}), STEPS[:4]),
             (report.ALONE, store._replace(side="floor", ranks=1), STEPS),
             ("dist_sync", store._replace(side="dist_sync"), [*PLAIN_EXCHANGES, "mlp"]),
             ("mpi4py", store._replace(side="mpi4py"), [*PLAIN_EXCHANGES, "tcp"]),

@@ -10,6 +10,7 @@ from works import TITLES, TRAININGS
 
 STORE, API, SHARDED = "kvstore_hvd, store", "kvstore_hvd, Horovod API", "kvstore_hvd, sharded"
 HOROVOD, TUNED, FLOOR, ALONE = "Horovod", "Horovod, tuned", "floor", "one process"
+CHECKED = "kvstore_hvd, replicas checked at every step"
 
 Seconds = Mapping[str, Mapping[str, Sequence[float]]]  # by work, then by side: one value for each turn
 
@@ -69,6 +70,9 @@ def tables(results: Mapping[str, Any]) -> str:
     for work, what in (("many", "tensors"), ("resnet", "bytes")) if others else ():
         growth = median(seconds[f"{work} x10"][STORE]) / median(seconds[work][STORE])
         others[f"time for ten times the {what}, as a multiple"] = growth
+    if checked := [sides for sides in seconds.values() if CHECKED in sides]:
+        cost = max(median(sides[CHECKED]) / median(sides[STORE]) - 1 for sides in checked)
+        others["one replica check, in steps"] = cost
     heading = (
         f"{results['ranks']} ranks on {results['machine']}. Milliseconds are the median of the turns, "
         "and their range.\nRatios are each peer's time over the slower of our store and our Horovod API."
