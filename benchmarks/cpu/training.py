@@ -24,7 +24,9 @@ class Run:
         # Fresh noise keeps the net from fitting the batch, after which its gradients would be subnormal.
         self._noises = [mx.nd.random.normal(shape=(1, *shape[1:])) for _ in range(97)]
         self.net.initialize(mx.init.Xavier())
-        self.net(self._inputs)
+        # Inference would put convolution weights into oneDNN's layout, on which Horovod's broadcast fails.
+        with mx.autograd.train_mode():
+            self.net(self._inputs)
         self.net.hybridize(static_alloc=True, static_shape=True)
         self._loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
         self._loss.hybridize()
