@@ -32,6 +32,9 @@ def batch_norm_operator(run_pass: Callable[[str, memoryview, memoryview], str], 
 def batch_norm_is_used() -> bool: ...
 def measure_channels(work: int, two_rows: int, /) -> None: ...
 def apply_channels(work: int, sums: int, /) -> None: ...
+def is_recording() -> bool:
+    """As `mx.autograd.is_recording`, whose way through ctypes is too slow to take for every tensor."""
+
 def take_fresh_marks(arrays: list[Any], /) -> bool:
     """If backward has written the gradients of all these MXNet arrays, mark them stale and say so."""
 

@@ -9,6 +9,7 @@ namespace {
 
 PyObject *g_array_type, *g_handle_name, *g_value_name;
 PyObject *g_self_test, *g_prepare_gpu;  // each is null once it has succeeded
+int (*g_is_recording)(bool*);
 
 ArrayHandle handle_of(PyObject* array) {
   if (!g_array_type || !PyObject_TypeCheck(array, reinterpret_cast<PyTypeObject*>(g_array_type))) {
@@ -22,10 +23,13 @@ PyObject* bind_mxnet(PyObject*, PyObject* arguments) {
   int version;
   PyObject *array_type, *functions, *self_test, *prepare_gpu;
   parse(arguments, "iO!O!OO", &version, &PyType_Type, &array_type, &PyDict_Type, &functions, &self_test, &prepare_gpu);
-  hvd::bind_mxnet(version, [&](const char* name) {
+  const auto lookup = [&](const char* name) {
     PyObject* found = PyDict_GetItemString(functions, name);
     return found ? address(found) : nullptr;
-  });
+  };
+  hvd::bind_mxnet(version, lookup);
+  g_is_recording = reinterpret_cast<int (*)(bool*)>(lookup("is_recording"));
+  if (!g_is_recording) throw std::invalid_argument("MXNet lacks the function for is_recording");
   Py_INCREF(array_type);
   g_array_type = array_type;
   Py_INCREF(self_test);
@@ -47,6 +51,12 @@ PyObject* can_receive(PyObject*, PyObject* arguments) {
   PyObject *output, *input;
   parse(arguments, "OO", &output, &input);
   return PyBool_FromLong(hvd::can_receive(handle_of(output), handle_of(input)));
+}
+
+PyObject* is_recording(PyObject*, PyObject*) {
+  bool recording = false;
+  if (g_is_recording) g_is_recording(&recording);
+  return PyBool_FromLong(recording);
 }
 
 PyObject* take_fresh_marks(PyObject*, PyObject* arguments) {
@@ -106,7 +116,8 @@ PyMethodDef methods[] = {HVD_METHOD(give), {}};
 }  // namespace numbers
 
 PyMethodDef functions[] = {HVD_METHOD(bind_mxnet), HVD_METHOD(describe_ndarray), HVD_METHOD(can_receive),
-                           HVD_METHOD(push_update), HVD_METHOD(set_update_threads), HVD_METHOD(take_fresh_marks), {}};
+                           HVD_METHOD(push_update), HVD_METHOD(set_update_threads), HVD_METHOD(take_fresh_marks),
+                           HVD_METHOD(is_recording), {}};
 
 }  // namespace
 

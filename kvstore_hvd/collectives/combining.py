@@ -58,7 +58,8 @@ def allreduce_(
     if name is not None and engine.current and isinstance(tensor, engine.current.array_type):
         # Scripts make this call for every gradient, so it takes the shortest way.
         process_set.communicator.push(name, encoded, priority, tensor, tensor)
-        gradients.warn_if_lost([tensor])
+        if engine.current.is_recording():
+            gradients.warn_if_lost([tensor])
         return tensor
     return gradients.run(process_set.communicator, name, operation, priority, [tensor], Result.IN_PLACE)[0]
 

@@ -72,7 +72,7 @@ PATCHES = {
     "base.get_last_ffi_error": "an operator's error is raised once, but the job's last words need it",
 }
 
-# The names in ops/engine_op.cc, and the symbols to try for each. The last three are C++ members, for
+# The names in ops/, and the symbols to try for each. The last three are C++ members, for
 # oneDNN's blocked layouts. ops/ also relies on an NDArray starting with the pointer to its chunk, and on
 # the three words of the engine's completion callback.
 _SYMBOLS = {
@@ -89,6 +89,7 @@ _SYMBOLS = {
     "last_error": ["MXGetLastError"],
     "is_fresh": ["MXNDArrayGetGradState"],
     "set_fresh": ["MXNDArraySetGradState"],
+    "is_recording": ["MXAutogradIsRecording"],
     "chunk_is_blocked": ["_ZNK5mxnet7NDArray5Chunk8IsMKLDNNEv", "_ZNK5mxnet7NDArray5Chunk6IsDNNLEv"],
     "unblock_chunk": ["_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv"],
     "unblocked_copy": ["_ZNK5mxnet7NDArray15Reorder2DefaultEv"],

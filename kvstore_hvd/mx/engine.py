@@ -27,7 +27,7 @@ class _MxnetEngine:
     error_type: type[Exception] = ExchangeError
     argument_error_type: type[ValueError] = arrays.MxnetArgumentError
     empty = staticmethod(arrays.empty)
-    is_recording = staticmethod(mx.autograd.is_recording)
+    is_recording = staticmethod(_native.is_recording)
     has_gradient = staticmethod(autograd.has_gradient)
     record = staticmethod(autograd.record)
     is_float = staticmethod(arrays.is_float)
