@@ -48,11 +48,8 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
     schedule = [
         (report.STORE, store, [work for work in works if work != "group"] + extras),
         (report.SHARDED, store._replace(env={"KVSTORE_HVD_SHARD_OPTIMIZER": "1"}), STEPS[:4]),
-        (
-            report.FLOOR,
-            store._replace(side="floor"),
-            [*STEPS, *PLAIN_EXCHANGES, "resnet16"],
-        ),
+        (report.FLOOR, store._replace(side="floor"), [*STEPS, *PLAIN_EXCHANGES, "resnet16"]),
+        (report.PASSES, store._replace(side="passes"), STEPS),
     ]
     if options.ranks == 2:
         schedule += [
@@ -94,7 +91,7 @@ def main() -> None:
     parser.add_argument(
         "--horovod", help="the Python of an environment with Horovod, built on the system's Open MPI"
     )
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--works", nargs="+", choices=COMPARED)
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="for cpu.json and cpu.svg")

@@ -10,13 +10,13 @@ from works import TITLES, TRAININGS
 
 STORE, API, SHARDED = "kvstore_hvd, store", "kvstore_hvd, Horovod API", "kvstore_hvd, sharded"
 HOROVOD, TUNED, FLOOR, ALONE = "Horovod", "Horovod, tuned", "floor", "one process"
-CHECKED = "kvstore_hvd, replicas checked at every step"
+PASSES, CHECKED = "passes alone", "kvstore_hvd, replicas checked at every step"
 
 Seconds = Mapping[str, Mapping[str, Sequence[float]]]  # by work, then by side: one value for each turn
 
 _STEPS = [name for name, work in TRAININGS.items() if not work.throttled]
 _EXCHANGES = ["one", "many", "group", "resnet", "resnet16", "busy", "tcp"]
-_PEERS = [HOROVOD, TUNED, "dist_sync", "mpi4py", FLOOR, ALONE]
+_PEERS = [HOROVOD, TUNED, "dist_sync", "mpi4py", FLOOR, ALONE, PASSES]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -31,9 +31,12 @@ def _milliseconds(values: Sequence[float] | None) -> str:
 
 
 def _speedup(sides: Mapping[str, Sequence[float]], peer: str) -> float | None:
-    """Of the slower of our two ways to make the calls."""
+    """Of the slower of our two ways to make the calls. Where tuning has not helped, the defaults count."""
+    if peer not in sides:
+        return None
     ours = max(median(sides[name]) for name in (STORE, API) if name in sides)
-    return median(sides[peer]) / ours if peer in sides else None
+    names = (TUNED, HOROVOD) if peer == TUNED else (peer,)
+    return min(median(sides[name]) for name in names if name in sides) / ours
 
 
 def _compared(seconds: Seconds, works: Sequence[str]) -> list[str]:

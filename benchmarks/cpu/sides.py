@@ -21,7 +21,7 @@ def as_numpy(array: Any) -> np.ndarray:
 class Side:
     rank: int
     size: int
-    sums = True
+    sums = updates = True
     is_ours = False
 
     def adopt(self, work: str, arrays: list[Any]) -> None:
@@ -135,4 +135,17 @@ class Floor(BlockingMpi):
         return mx.gluon.Trainer(params, name, options, kvstore=None), batch
 
 
-SIDES = {"api": HorovodApi, "store": Store, "dist_sync": DistSync, "mpi4py": BlockingMpi, "floor": Floor}
+class Passes(Floor):
+    """Forward and backward alone, which no exchange or optimizer can beat."""
+
+    updates = False
+
+
+SIDES = {
+    "api": HorovodApi,
+    "store": Store,
+    "dist_sync": DistSync,
+    "mpi4py": BlockingMpi,
+    "floor": Floor,
+    "passes": Passes,
+}

@@ -39,7 +39,7 @@ class Run:
         with mx.autograd.record():
             loss = self._loss(self.net(noisy), self._labels)
         loss.backward()
-        if update:
+        if update and self._side.updates:
             self.trainer.step(self._batch)
         self.losses.append(float(loss.asnumpy().mean()))
 
@@ -54,7 +54,7 @@ class Run:
         return (time.perf_counter() - start) / steps
 
     def digest(self) -> str:
-        if not min(self.losses[1:]) < self.losses[0]:
+        if self._side.updates and not min(self.losses[1:]) < self.losses[0]:
             raise SystemExit("training did not lower the loss")
         trained = [param for param in self.net.collect_params().values() if param.grad_req != "null"]
         return hashlib.sha256(b"".join(param.data().asnumpy().tobytes() for param in trained)).hexdigest()
