@@ -26,8 +26,13 @@ def describe_ndarray(array: Any, /) -> tuple[int, int, int]:
 def can_receive(output: Any, input: Any, /) -> bool:
     """Whether two MXNet arrays are dense and alike, on one device, and either the same or apart."""
 
-def batch_norm_operator(run_pass: Callable[[str, memoryview, memoryview], str], /) -> int:
-    """The creator to register with MXNet. Each pass calls `run_pass`, on a thread that may wait."""
+def batch_norm_operator(
+    run_pass: Callable[[str, memoryview, memoryview], str], prepare_context: Callable[[str], None], /
+) -> int:
+    """The creator to register with MXNet. Each pass calls `run_pass`, on a thread that may wait.
+
+    Before the first on a context, such as "gpu(0)", the script's thread calls `prepare_context`.
+    """
 
 def batch_norm_is_used() -> bool: ...
 def measure_channels(work: int, two_rows: int, /) -> None: ...

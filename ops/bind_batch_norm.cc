@@ -24,7 +24,7 @@ struct CallbackList {
 enum Request { kNotWanted = 0, kAdd = 3 };
 constexpr int kWritableView = 0x200;
 
-PyObject* g_run_pass;
+PyObject *g_run_pass, *g_prepare_context;
 std::atomic<bool> g_used{false};
 
 // A node of a graph, or one call of it, whose backward pass needs the forward one's sums.
@@ -141,7 +141,20 @@ int backward_needs(const int*, const int*, const int*, int* count, int** needs, 
   return true;
 }
 
-int create_call(const char*, int, unsigned**, const int*, const int*, CallbackList* list, Layer* node) {
+void prepare_context(const char* context) {
+  thread_local std::string prepared;
+  if (prepared == context) return;
+  prepared = context;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* result = PyObject_CallFunction(g_prepare_context, "s", context);
+  if (!result) PyErr_WriteUnraisable(g_prepare_context);
+  Py_XDECREF(result);
+  PyGILState_Release(state);
+}
+
+// On the thread that pushes the call.
+int create_call(const char* context, int, unsigned**, const int*, const int*, CallbackList* list, Layer* node) {
+  prepare_context(context);
   static void* functions[] = {(void*)destroy, (void*)forward, (void*)backward};
   return hand_over(new Layer(*node), functions, list);
 }
@@ -173,8 +186,9 @@ int create_node(const char*, int count, const char** keys, const char** values, 
 }
 
 PyObject* batch_norm_operator(PyObject*, PyObject* arguments) {
-  parse(arguments, "O", &g_run_pass);
+  parse(arguments, "OO", &g_run_pass, &g_prepare_context);
   Py_INCREF(g_run_pass);
+  Py_INCREF(g_prepare_context);
   return PyLong_FromVoidPtr((void*)create_node);
 }
 

@@ -9,11 +9,13 @@ from typing import Any
 import mxnet as mx
 
 from kvstore_hvd import _native
+from kvstore_hvd.backends.nccl import loading
 from kvstore_hvd.mx import compat
 from kvstore_hvd.runtime import session
 from kvstore_hvd.training.batch_norm import run_pass
 
 _OPERATOR = "kvstore_hvd_sync_batch_norm"
+_GPU = "gpu"
 
 _layer_numbers = itertools.count()
 
@@ -66,7 +68,7 @@ def _plain(F: Any, array: Any) -> Any:
     A custom operator reads garbage from oneDNN's blocked layout, which convolutions make. An operator
     that can work in place would keep that layout in a hybridized net.
     """
-    if isinstance(array, mx.nd.NDArray) and (array.ndim < 3 or array.context.device_type == "gpu"):
+    if isinstance(array, mx.nd.NDArray) and (array.ndim < 3 or array.context.device_type == _GPU):
         return array
     return F.slice_axis(array, axis=0, begin=0, end=None)
 
@@ -78,6 +80,12 @@ def _wait_for_layers() -> None:
             mx.nd.waitall()
 
 
+def _prepare_context(context: str) -> None:
+    """Importing CuPy starts a subprocess. Where that forks, MXNet joins the thread that runs the passes."""
+    if context.startswith(_GPU):
+        loading.cuda_available()  # the pass reports a failure
+
+
 def register_operator() -> None:
-    compat.register_operator(_OPERATOR, _native.batch_norm_operator(run_pass))
+    compat.register_operator(_OPERATOR, _native.batch_norm_operator(run_pass, _prepare_context))
     session.settlers.append(_wait_for_layers)

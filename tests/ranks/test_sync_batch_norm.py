@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import os
+import threading
 
 import mxnet as mx
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from mxnet.gluon import nn
 
 import kvstore_hvd as hvd
+from kvstore_hvd.backends.nccl import loading
+from kvstore_hvd.mx import sync_batch_norm
 from support.collective_cases import LAST, RANK, SIZE
 from support.horovod_training import assert_close, weights_of
 
@@ -216,6 +220,25 @@ def test_a_saved_symbol_loads_and_runs(tmp_path):
     assert_close([loaded(x).asnumpy()], [reference(x).asnumpy()], 2e-4)
     with mx.autograd.train_mode():
         assert_close([loaded(x).asnumpy()], [net(x).asnumpy()], 0)
+
+
+@pytest.mark.parametrize(("hybridized", "device"), [(False, 5), (True, 6)])
+def test_cupy_is_imported_where_it_may_fork(monkeypatch, hybridized, device):
+    threads = []
+
+    def import_cupy():
+        threads.append(threading.current_thread())
+        child = os.fork() or os._exit(0)
+        os.waitpid(child, 0)
+
+    monkeypatch.setattr(sync_batch_norm, "_GPU", "cpu")
+    monkeypatch.setattr(loading, "cuda_available", import_cupy)
+    with mx.cpu(device):
+        layer, reference = pair(in_channels=3)
+        layer.hybridize(hybridized)
+        x = mx.nd.array(data(0, RANK, (3,)))
+        assert_close([layer(layer(x)).asnumpy()], [reference(reference(x)).asnumpy()], 1e-5)
+    assert threads == [threading.main_thread()]
 
 
 def test_an_input_that_cannot_be_normalised_is_refused():
