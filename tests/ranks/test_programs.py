@@ -36,7 +36,9 @@ STEPS = 6
 
 def test_every_optimizer_of_mxnet_takes_part():
     # The first takes only sparse gradients, and the second is MXNet's own stub.
-    assert set(mx.optimizer.Optimizer.opt_registry) - set(OPTIMIZERS) == {"groupadagrad", "test"}
+    registered = mx.optimizer.Optimizer.opt_registry.items()
+    own = {name for name, kind in registered if kind.__module__.startswith("mxnet.")}
+    assert own - set(OPTIMIZERS) == {"groupadagrad", "test"}
 
 
 class Program:

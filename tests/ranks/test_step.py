@@ -222,12 +222,16 @@ def test_trainers_that_step_in_other_orders_get_one_warning_each():
 
 @pytest.mark.parametrize("name", ["adam", "sgld"])
 def test_the_lowest_rank_that_has_not_joined_leads(name):
-    ours = model_of("DistributedTrainer", optimizer(name))
+    ours, steady = (model_of("DistributedTrainer", optimizer(name)) for _ in range(2))
     for step in range(3 * bool(RANK)):
-        ours.optimizer.set_learning_rate(0.01 * RANK)
-        ours.train([step])
-    assert ours.optimizer.lr == (0.01 if RANK else 0.05)
+        for model, rate in ((ours, 0.01 * RANK), (steady, 0.01)):
+            model.optimizer.set_learning_rate(rate)
+            model.train([step])
     last = hvd.join()
+    if name == "adam":  # a fused step uses the leader's rate before the optimizer has it
+        assert all(map(np.array_equal, ours.weights(), steady.weights()))
+    else:
+        assert ours.optimizer.lr == (0.01 if RANK else 0.05)
     assert len({b"".join(map(bytes, each)) for each in WORLD.allgather(ours.weights())[1:]}) == 1
     hvd.broadcast_parameters(ours.net.collect_params(), last)
     hvd.broadcast_optimizer_state(ours.holder, last)

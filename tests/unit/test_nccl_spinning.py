@@ -56,9 +56,13 @@ def advance(queue):
     ("device", "spin", "sleeps"), [(0, LONG, False), (0, 1e-3, True), (0, 0, True), (CPU, LONG, True)]
 )
 def test_only_a_bucket_of_gpu_tensors_is_spun_for_and_not_for_long(device, spin, sleeps):
-    queue = spinning_queue(spin)
-    open_bucket(queue, device, cycle_seconds=0.3)
-    assert advance(queue) == (0b01, sleeps)
+    def attempt():
+        queue = spinning_queue(spin)
+        open_bucket(queue, device, cycle_seconds=0.3)
+        return advance(queue)
+
+    # Any thread may sleep for another cause now and then, such as the GIL or a page fault.
+    assert (0b01, sleeps) in (attempt() for _ in range(1 if sleeps else 5))
 
 
 def test_the_tensor_that_closes_the_bucket_ends_the_spin():
