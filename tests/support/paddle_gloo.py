@@ -21,4 +21,6 @@ def start_gloo(world):
         PADDLE_DISTRI_BACKEND="gloo",
         GLOO_SOCKET_IFNAME="lo",
     )
+    # The libuv form of its rendezvous server sometimes aborts rank 0 when another rank exits.
+    paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})
     paddle.distributed.init_parallel_env()
