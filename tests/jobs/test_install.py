@@ -41,9 +41,13 @@ class Environment:
         (self.site,) = path.glob("lib/python*/site-packages")
         # Python does not read the .pth files of a folder added this way.
         (self.site / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
+        # The wheel is the build that is optimised. The others take half as long without.
+        self.compiler = path / "bin/quick-c++"
+        self.compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+        self.compiler.chmod(0o755)
 
     def pip(self, *args):
-        return run([self.python, "-m", "pip", *args], cwd=self.path, deadline=300)
+        return run([self.python, "-m", "pip", *args], env={"CXX": self.compiler}, cwd=self.path, deadline=300)
 
     def install(self, *args):
         self.pip("install", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", *args)
