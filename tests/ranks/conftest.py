@@ -1,5 +1,6 @@
 """For the tests that run on every rank of a job. tests/jobs starts them through support.suites."""
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -34,6 +35,15 @@ def _default_context():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_errors_left_in_mxnet():
+    """An unread one would reach later tests through the temp space that operators share."""
+    yield
+    if mx := sys.modules.get("mxnet"):
+        with contextlib.suppress(mx.MXNetError):
+            mx.nd.waitall()
+
+
 def pytest_addoption(parser):
     parser.addoption("--reports", type=Reports, help="the folder of the suite that started this job")
 
@@ -58,6 +68,7 @@ def pytest_runtest_logreport(report):
         sys.stderr.flush()
         time.sleep(0.2)
         WORLD.Abort(1)
+        os._exit(1)  # MPICH's can return, and the teardown's report would replace this one
 
 
 class Reporter:
