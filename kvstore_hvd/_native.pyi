@@ -169,7 +169,12 @@ class Route:
     """The tiers and steps of an allreduce over host memory."""
 
     def __init__(
-        self, tiers: Sequence[_Tier], steps: Sequence[tuple[int, int]], piece_bytes: int, /
+        self,
+        tiers: Sequence[_Tier],
+        steps: Sequence[tuple[int, int]],
+        piece_bytes: int,
+        message_bytes: int,
+        /,
     ) -> None: ...
     def allreduce(self, transfer: Transfer, recipe: _Recipe, /) -> None:
         """Reduce the rows, without finishing the transfer."""

@@ -109,10 +109,10 @@ std::pair<Step, size_t> step_of(PyObject* tuple) {
 
 PyObject* create(PyObject*, PyObject* arguments) {
   PyObject *tiers, *steps;
-  unsigned long long piece_bytes;
-  parse(arguments, "OOK", &tiers, &steps, &piece_bytes);
+  unsigned long long piece_bytes, message_bytes;
+  parse(arguments, "OOKK", &tiers, &steps, &piece_bytes, &message_bytes);
   return Class<Route>::wrap(
-      std::make_shared<Route>(from_sequence(tiers, tier_of), from_sequence(steps, step_of), piece_bytes));
+      std::make_shared<Route>(from_sequence(tiers, tier_of), from_sequence(steps, step_of), piece_bytes, message_bytes));
 }
 
 PyObject* allreduce(PyObject* self, PyObject* arguments) {

@@ -6,12 +6,13 @@ namespace hvd {
 namespace {
 // Up to here one message to each peer beats two smaller ones in turn.
 constexpr size_t kLatencyBoundBytes = 32 * 1024;
-// Over TCP, Open MPI sends up to 64 KiB without asking first. Its question would queue behind the data.
-constexpr size_t kMessageBytes = 60 * 1024;
 }  // namespace
 
-Route::Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes)
-    : tiers_(std::move(tiers)), piece_bytes_(tiers_.at(0).window ? tiers_[0].window->slot_bytes : piece_bytes) {
+Route::Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes,
+             size_t message_bytes)
+    : tiers_(std::move(tiers)),
+      piece_bytes_(tiers_.at(0).window ? tiers_[0].window->slot_bytes : piece_bytes),
+      message_bytes_(message_bytes) {
   // An allreduce takes two stages even where it needs one: the ranks of a host must stay in step.
   for (const auto& [step, tier] : steps) {
     if (step != Step::kAllgather) stages_.push_back({true, tier});
@@ -122,12 +123,12 @@ void Route::begin_stage(Piece& piece, const Flow& flow) {
     const Span theirs = part_of(piece, index, peer, flow);
     const Span incoming = sums ? own : theirs, outgoing = sums ? theirs : own;
     char* to = sums ? piece.received.data() + peer * own.count * item : piece.data + theirs.begin * item;
-    for (size_t at = 0, bytes = incoming.count * item; at < bytes; at += kMessageBytes) {
-      piece.requests.push_back(mpi::receive(to + at, std::min(kMessageBytes, bytes - at), tier.peers[peer], tier.comm));
+    for (size_t at = 0, bytes = incoming.count * item; at < bytes; at += message_bytes_) {
+      piece.requests.push_back(mpi::receive(to + at, std::min(message_bytes_, bytes - at), tier.peers[peer], tier.comm));
     }
     const char* from = piece.data + outgoing.begin * item;
-    for (size_t at = 0, bytes = outgoing.count * item; at < bytes; at += kMessageBytes) {
-      piece.requests.push_back(mpi::send(from + at, std::min(kMessageBytes, bytes - at), tier.peers[peer], tier.comm));
+    for (size_t at = 0, bytes = outgoing.count * item; at < bytes; at += message_bytes_) {
+      piece.requests.push_back(mpi::send(from + at, std::min(message_bytes_, bytes - at), tier.peers[peer], tier.comm));
     }
   }
 }

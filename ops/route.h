@@ -19,7 +19,8 @@ enum class Step { kReduceScatter = 0, kAllreduce = 1, kAllgather = 2 };  // as i
 
 class Route {
  public:
-  Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes);
+  Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes,
+        size_t message_bytes);
   void run(const Flow& flow, Span slice, Phases& phases);
 
  private:
@@ -48,7 +49,7 @@ class Route {
 
   std::vector<Tier> tiers_;
   std::vector<Stage> stages_;
-  size_t piece_bytes_;
+  size_t piece_bytes_, message_bytes_;
   Piece pieces_[2];
 };
 
