@@ -89,7 +89,7 @@ void run_rank(char* memory, int rank, int size) {
   std::vector<int> peers(size);
   std::iota(peers.begin(), peers.end(), 0);
   const Tier host{window, 0, peers, size_t(rank), size_t(size)};
-  const auto route = std::make_shared<Route>(std::vector{host}, std::vector{std::pair{Step::kAllreduce, size_t(0)}}, 0);
+  const auto route = std::make_shared<Route>(std::vector{host}, std::vector{std::pair{Step::kAllreduce, size_t(0)}}, 0, 0);
   Cycle cycle(queue, {{window, 0}});
   queue->set_batching(200e-6, 1 << 20);
 
