@@ -98,14 +98,28 @@ def add(arrays: Sequence[Any], dtype: str | None = None) -> Any:
     with unrecorded():
         moved = [classic(each).as_in_context(arrays[0].context) for each in arrays]
         if moved[0].stype != "default":
-            return mx.nd.add_n(*moved)  # the only one that keeps them sparse
+            for each in moved:
+                each.wait_to_read()  # only operators that take temp space keep them sparse
+            return mx.nd.add_n(*moved)
         return reduce(mx.nd.broadcast_add, (each.astype(dtype) if dtype else each for each in moved))
+
+
+def _for_broadcasting(number: float, like: Any) -> Any:
+    return mx.nd.full((1,) * like.ndim, number, like.context, like.dtype)
 
 
 def divide(array: Any, divisor: int) -> Any:
     with unrecorded():
-        spread = mx.nd.full((1,) * array.ndim, divisor, array.context, array.dtype)
-        return mx.nd.broadcast_div(classic(array), spread)
+        return mx.nd.broadcast_div(classic(array), _for_broadcasting(divisor, array))
+
+
+def scale(array: Any, factor: float) -> None:
+    with unrecorded():
+        if array.stype == "default":
+            mx.nd.broadcast_mul(classic(array), _for_broadcasting(factor, array), out=classic(array))
+        else:
+            array.wait_to_read()  # as in `add`
+            array *= factor
 
 
 def to_numpy(array: Any) -> np.ndarray:
@@ -157,6 +171,7 @@ def from_rows(ids: np.ndarray, rows: Any, like: Any) -> Any:
 def take_rows(array: Any, ids: np.ndarray) -> Any:
     if not len(ids):
         return from_rows(ids, None, array)
+    array.wait_to_read()  # `take` wants temp space
     with unrecorded():
         wanted = mx.nd.array(ids, array.context, np.int64)
         if array.stype == "row_sparse":

@@ -93,10 +93,8 @@ def _shapes_of(*tensors: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:
-    """Not mx.nd.reshape, which takes the temporary space that other operators would then wait for."""
-    if not (shape and array.shape):
-        return mx.np.reshape(array.as_np_ndarray(), shape).as_nd_ndarray()
-    return mx.nd.reshape_like(array, arrays.empty(array, shape))
+    """Those of mx.nd take temp space in one pass or the other, for which other operators would wait."""
+    return mx.np.reshape(array.as_np_ndarray(), shape).as_nd_ndarray()
 
 
 def _flat(array: Any) -> Any:

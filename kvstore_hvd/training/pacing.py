@@ -145,6 +145,6 @@ class PacedData:
     def _scale(self, values: list[Any], factor: float) -> None:
         for array in values:
             if array is not None and factor:
-                array *= factor
+                self._arrays.scale(array, factor)
             elif array is not None:
                 self._arrays.zero(array)  # it may hold NaNs

@@ -9,7 +9,7 @@ import pytest
 
 import kvstore_hvd as hvd
 from support.reinit import initialized
-from support.training import RANK, SIZE, Seeded, array
+from support.training import RANK, SIZE, Seeded, array, with_rank_0_ahead
 
 RANKS = range(SIZE)
 
@@ -107,6 +107,22 @@ def test_named_calls_in_different_orders():
         loss = (parts[1] * 2 + parts[10] * 3).sum()
     loss.backward()
     assert x.grad.asnumpy().tolist() == [32 * SIZE] * 2
+
+
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"grouped"}))  # it has operators of its own
+def test_a_pending_backward_pass_holds_up_no_other_operator(case):
+    call, _, rows = CASES[case]
+    values = np.random.RandomState(RANK).normal(size=(rows(RANK), 3))
+    gradients = []
+    for run in (lambda start: start(), with_rank_0_ahead):
+        x = array(values)
+        x.attach_grad()
+        with mx.autograd.record():
+            y = call(x)
+        y.wait_to_read()
+        run(y.backward)
+        gradients.append(x.grad.asnumpy())
+    np.testing.assert_array_equal(*gradients)
 
 
 def variable():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from kvstore_hvd.backends.nccl import cuda
-from kvstore_hvd.mx import host_pickle
-from support.training import RANK, SIZE, WORLD
+from kvstore_hvd.mx import arrays, host_pickle
+from support.training import RANK, SIZE, with_rank_0_ahead
 
 
 def two_devices(kv, key, dtype="float32", **options):
@@ -33,23 +33,27 @@ def sparse_output(kv, key):
     return out
 
 
+def scaled(kv, key):
+    """As Module.fit does while some ranks have no batch."""
+    value = mx.nd.ones(8)
+    kv.pushpull(key, value)
+    arrays.scale(value, 1.5)
+    return value
+
+
 WAYS = {
     "two devices": (two_devices, 4 * SIZE**2 * (SIZE + 1)),
     "integer average": (lambda kv, key: two_devices(kv, key, "int32", average=True), SIZE + 1),
     "2bit": (two_bit, 0.5 * SIZE),
     "sparse output": (sparse_output, SIZE),
+    "scaled": (scaled, 1.5 * SIZE),
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_pending_exchange_holds_up_no_other_operator(way):
     (start, expected), kv = WAYS[way], mx.kv.create("horovod")
-    if RANK == 0:
-        result = start(kv, "pending")
-        for _ in range(8):  # these take each of MXNet's temp spaces in turn
-            assert (mx.nd.ones(1) * 3).asscalar() == 3
-    WORLD.Barrier()
-    result = result if RANK == 0 else start(kv, "pending")
+    result = with_rank_0_ahead(lambda: start(kv, "pending"))
     assert result.asnumpy().ravel().tolist() == [expected] * 8
 
 
@@ -93,8 +97,8 @@ def test_2bit_keys_in_opposite_orders_with_an_overflow():
         values[0, -2] = np.inf if (step, RANK) == (1, 0) else 0.3
         if (step, RANK > 0) == (2, True):
             values[0] = 0.45  # rank 0 has kept its residual of 0.3, and the others are left with 0.1
-        arrays = [mx.nd.array(each) for each in values]
+        gradients = [mx.nd.array(each) for each in values]
         for key in (0, 1)[:: -1 if RANK % 2 else 1]:
-            kv.pushpull(key, arrays[key])
-        for array, wanted in zip(arrays, expected):
+            kv.pushpull(key, gradients[key])
+        for array, wanted in zip(gradients, expected):
             np.testing.assert_array_equal(array.asnumpy(), np.full(size, wanted))

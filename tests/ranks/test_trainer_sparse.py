@@ -66,6 +66,26 @@ def test_a_rank_out_of_data_joins(stype, options):
             np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+def test_a_wrapped_optimizer_sums_the_devices_rows_before_the_script_reads_them():
+    devices = [mx.cpu(0), mx.cpu(1)]
+    table = mx.gluon.Parameter("weight", shape=(ROWS, WIDTH), grad_stype="row_sparse")
+    table.initialize("zeros", devices)
+    optimizer = hvd.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1))
+    trainer = mx.gluon.Trainer([table], optimizer, kvstore="local")
+    for device, row in zip(devices, (RANK, ROWS - 1)):
+        with mx.autograd.record():
+            found = mx.nd.Embedding(
+                mx.nd.array([row], device), table.data(device), ROWS, WIDTH, sparse_grad=True
+            )
+        found.backward()
+    trainer.allreduce_grads()
+    assert [each.indices.asnumpy().tolist() for each in table.list_grad()] == [[RANK, ROWS - 1]] * 2
+    trainer.update(1)
+    expected = np.zeros((ROWS, WIDTH))
+    expected[:SIZE], expected[-1] = -1 / SIZE, -1
+    assert_replicas([each.asnumpy() for each in table.list_data()], [expected] * 2)
+
+
 def test_setting_a_dense_parameter_keeps_the_rows_of_a_sparse_one():
     pair = Table(RANK, "row_sparse", ADAM, "horovod"), Table(0, "default", ADAM, None)
     for table, rows in zip(pair, ([RANK], range(SIZE))):

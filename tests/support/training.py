@@ -22,6 +22,16 @@ def array(values, ctx=None):
     return made.as_np_ndarray() if mx.is_np_array() or mx.__version__ >= "2" else made
 
 
+def with_rank_0_ahead(start):
+    """The others start only once rank 0 has run operators that take each of MXNet's temp spaces."""
+    if RANK == 0:
+        result = start()
+        for _ in range(8):
+            assert (mx.nd.ones(1) * 3).asscalar() == 3
+    WORLD.Barrier()
+    return result if RANK == 0 else start()
+
+
 def batch(step, rank, shape=(5,)):
     return np.random.RandomState(1000 * step + rank).normal(size=(BATCH, *shape)).astype(np.float32)
 
