@@ -153,6 +153,17 @@ def test_2bit(ranks, dtype):
     assert kernels == ["find_overflows", "encode_pieces", "decode_pieces", "update_pieces"]
 
 
+def test_2bit_with_the_wide_codes_of_128_ranks(ranks, monkeypatch):
+    wire_dtype = Operation.wire_dtype
+    monkeypatch.setattr(Operation, "wire_dtype", lambda self, dtype, _: wire_dtype(self, dtype, 128))
+    inputs = np.random.default_rng(0).uniform(-1, 1, (SIZE, 5001)).astype("float32")
+    for wrap in (mx.nd.array, as_ndarray):
+        value, residual = [wrap(inputs[RANK].copy())], [wrap(np.zeros(5001, "float32"))]
+        ranks.push("wide", Operation(Kind.ALLREDUCE, threshold=0.5).encode(), 0, value, value, None, residual)
+        np.testing.assert_array_equal(reader_of(*value)(), np.trunc(2 * inputs).sum(0) / 2)
+    assert "decode_pieces<float32, int32>" in [call[2] for call in CUDA.log if call[0] == "kernel"]
+
+
 def test_2bit_passes_an_overflow_on_and_stands_in_after_a_join(ranks):
     values, residuals = np.full((2, 3000), 0.7, "float32"), np.zeros((2, 3000), "float32")
     if RANK:

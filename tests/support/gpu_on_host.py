@@ -74,6 +74,7 @@ KERNEL_NAMES = [
         for name in device_updates.kernel_names(each, DType[dtype])
     ),
     *(name for dtype in _FLOATS for name in two_bit.kernel_names(DType[dtype], DType.int8)),
+    *two_bit.kernel_names(DType.float32, DType.int32),
 ]
 _build_lock = threading.Lock()
 _handles = itertools.count(1000)
