@@ -1,4 +1,4 @@
-"""The pack kernel on a GPU, against NumPy."""
+"""The pack kernel and SyncBatchNorm's on a GPU, against NumPy."""
 
 import os
 import shutil
