@@ -5,7 +5,7 @@ struct Output {
   long long adds;     // to what it holds
 };
 
-// backends/batch_norm.py has the same fields. The data's shape is (outer, channels, inner).
+// The data's shape is (outer, channels, inner).
 struct Pass {
   long long outer, channels, inner, dtype, device;
   long long backward, training, fix_gamma;

@@ -27,16 +27,22 @@ def can_receive(output: Any, input: Any, /) -> bool:
     """Whether two MXNet arrays are dense and alike, on one device, and either the same or apart."""
 
 def batch_norm_operator(
-    run_pass: Callable[[str, memoryview, memoryview], str], prepare_context: Callable[[str], None], /
+    make_workspace: Callable[[int, int, int], bytes | str], prepare_context: Callable[[str], None], /
 ) -> int:
-    """The creator to register with MXNet. Each pass calls `run_pass`, on a thread that may wait.
+    """The creator to register with MXNet.
 
-    Before the first on a context, such as "gpu(0)", the script's thread calls `prepare_context`.
+    Before the first pass on a context, such as "gpu(0)", the script's thread calls `prepare_context`. A pass
+    on a GPU that finds no idle workspace asks for one by its device, type and channels, or gets the error.
     """
 
 def batch_norm_is_used() -> bool: ...
-def measure_channels(work: int, two_rows: int, /) -> None: ...
-def apply_channels(work: int, sums: int, /) -> None: ...
+def connect_batch_norm(queue: Queue | None, space: bytes, operation: bytes, /) -> None:
+    """See ops/batch_norm_peers.h."""
+
+def disconnect_batch_norm() -> None: ...
+def batch_norm_alone(work: bytes, sums: int, workspace: bytes, /) -> None:
+    """A pass on a GPU without MXNet or other ranks, for testing the kernels."""
+
 def is_recording() -> bool:
     """As `mx.autograd.is_recording`, whose way through ctypes is too slow to take for every tensor."""
 
@@ -129,8 +135,6 @@ class Ticket:
 
     def wait(self, seconds: float, /) -> bool: ...
     def error(self) -> str: ...
-    def spin(self, seconds: float, /) -> None:
-        """Wait without sleeping."""
 
 @final
 class Transfer:

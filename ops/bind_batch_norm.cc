@@ -1,12 +1,14 @@
-// SyncBatchNorm as a custom operator of MXNet's, and Python's view of its loops.
+// SyncBatchNorm as a custom operator of MXNet's.
 //
 // MXNet asks an operator about itself ten times a call, which costs more from Python than the pass does.
 // It runs each pass on a thread of its own once the arrays are ready, so a pass may wait for other ranks.
+// A pass stays out of Python, which on such a thread would take longer than a small layer's kernels.
 #include <atomic>
 #include <numeric>
 #include <sstream>
 
-#include "batch_norm.h"
+#include "batch_norm_pass.h"
+#include "batch_norm_peers.h"
 #include "python.h"
 
 namespace hvd::py {
@@ -14,6 +16,8 @@ namespace {
 
 using batch_norm::Output;
 using batch_norm::Pass;
+using batch_norm::Peers;
+using batch_norm::Workspace;
 
 // As in mxnet/c_api.h.
 struct CallbackList {
@@ -22,9 +26,10 @@ struct CallbackList {
   void** contexts;
 };
 enum Request { kNotWanted = 0, kAdd = 3 };
-constexpr int kWritableView = 0x200;
 
-PyObject *g_run_pass, *g_prepare_context;
+PyObject *g_make_workspace, *g_prepare_context;
+std::mutex g_peers_mutex;
+auto& g_peers = *new std::shared_ptr<Peers>;  // never destroyed: passes may run while the process exits
 std::atomic<bool> g_used{false};
 
 // A node of a graph, or one call of it, whose backward pass needs the forward one's sums.
@@ -48,20 +53,36 @@ int destroy(Layer* layer) {
   return true;
 }
 
-std::string run_in_python(Layer& layer) {
-  const auto view_of = [](void* data, size_t bytes) {
-    return PyMemoryView_FromMemory(static_cast<char*>(data), Py_ssize_t(bytes), kWritableView);
-  };
+Workspace make_workspace(const Pass& pass) {
   const PyGILState_STATE state = PyGILState_Ensure();
+  std::vector<Workspace> made;
   std::string error = "SyncBatchNorm was interrupted.";
   try {
-    error = text(Ref(PyObject_CallFunction(g_run_pass, "sNN", layer.name.c_str(), view_of(&layer.pass, sizeof(Pass)),
-                                           view_of(layer.sums.data(), layer.sums.size() * sizeof(double)))));
+    const Ref result(PyObject_CallFunction(g_make_workspace, "LLL", pass.device, pass.dtype, pass.channels));
+    if (PyBytes_Check(result)) made = from_bytes<Workspace>(result);
+    else error = text(result);
   } catch (const ErrorAlreadySet&) {
-    PyErr_WriteUnraisable(g_run_pass);
+    PyErr_WriteUnraisable(g_make_workspace);
   }
   PyGILState_Release(state);
-  return error;
+  if (made.empty()) throw std::runtime_error(error);
+  return made[0];
+}
+
+std::shared_ptr<Peers> peers() {
+  refuse_in_child();
+  const std::lock_guard<std::mutex> lock(g_peers_mutex);
+  if (!g_peers) throw std::runtime_error("kvstore_hvd has not been initialized. Call hvd.init() first.");
+  return g_peers;
+}
+
+void run_on_its_device(Layer& layer) {
+  Pass& pass = layer.pass;
+  double* sums = layer.sums.data();
+  const auto sum_over_ranks = [&] { peers()->sum(layer.name, pass, sums); };
+  if (pass.device == kCpu) return run_pass(pass, sums, sum_over_ranks);
+  const batch_norm::Loan loan(pass, make_workspace);
+  run_pass(pass, sums, sum_over_ranks, loan.workspace);
 }
 
 long long at(ArrayHandle array) { return reinterpret_cast<long long>(dense_array(array).data); }
@@ -80,9 +101,12 @@ int run(Layer& layer, ArrayHandle* arrays, int count, ArrayHandle* inputs) {
   pass.x = at(inputs[0]), pass.gamma = at(inputs[1]), pass.beta = at(inputs[2]);
   pass.running_mean = at(arrays[count - 2]), pass.running_var = at(arrays[count - 1]);
   layer.sums.resize(batch_norm::kSumRows * pass.channels);
-  const std::string error = run_in_python(layer);
-  // MXNet passes any array's error on to the outputs. Returning false would lose the message.
-  if (!error.empty()) fail_array(arrays[count - 1], error);
+  try {
+    run_on_its_device(layer);
+  } catch (const std::exception& error) {
+    // MXNet passes any array's error on to the outputs. Returning false would lose the message.
+    fail_array(arrays[count - 1], error.what());
+  }
   std::for_each(arrays, arrays + count, free_array);
   return true;
 }
@@ -186,29 +210,41 @@ int create_node(const char*, int count, const char** keys, const char** values, 
 }
 
 PyObject* batch_norm_operator(PyObject*, PyObject* arguments) {
-  parse(arguments, "OO", &g_run_pass, &g_prepare_context);
-  Py_INCREF(g_run_pass);
+  parse(arguments, "OO", &g_make_workspace, &g_prepare_context);
+  Py_INCREF(g_make_workspace);
   Py_INCREF(g_prepare_context);
   return PyLong_FromVoidPtr((void*)create_node);
 }
 
 PyObject* batch_norm_is_used(PyObject*, PyObject*) { return PyBool_FromLong(g_used); }
 
-template <auto loop>
-PyObject* call_loop(PyObject* arguments) {
-  PyObject *pass, *sums;
-  parse(arguments, "OO", &pass, &sums);
-  const Pass& what = *static_cast<Pass*>(address(pass));
-  double* table = static_cast<double*>(address(sums));
-  without_gil([&] { loop(what, table); });
+PyObject* set_peers(std::shared_ptr<Peers> peers) {
+  const std::lock_guard<std::mutex> lock(g_peers_mutex);
+  g_peers.swap(peers);
   return none();
 }
 
-PyObject* measure_channels(PyObject*, PyObject* arguments) { return call_loop<batch_norm::measure>(arguments); }
-PyObject* apply_channels(PyObject*, PyObject* arguments) { return call_loop<batch_norm::apply>(arguments); }
+PyObject* connect_batch_norm(PyObject*, PyObject* arguments) {
+  PyObject *queue, *prefix, *operation;
+  parse(arguments, "OSS", &queue, &prefix, &operation);
+  return set_peers(std::make_shared<Peers>(queue == Py_None ? nullptr : Class<Queue>::get(queue), view(prefix),
+                                           view(operation)));
+}
 
-PyMethodDef functions[] = {HVD_METHOD(batch_norm_operator), HVD_METHOD(batch_norm_is_used),
-                           HVD_METHOD(measure_channels), HVD_METHOD(apply_channels), {}};
+PyObject* disconnect_batch_norm(PyObject*, PyObject*) { return set_peers(nullptr); }
+
+PyObject* batch_norm_alone(PyObject*, PyObject* arguments) {
+  PyObject *pass_bytes, *table, *workspace_bytes;
+  parse(arguments, "SOS", &pass_bytes, &table, &workspace_bytes);
+  const Pass pass = from_bytes<Pass>(pass_bytes).at(0);
+  const Workspace workspace = from_bytes<Workspace>(workspace_bytes).at(0);
+  double* sums = static_cast<double*>(address(table));
+  without_gil([&] { run_pass(pass, sums, [] {}, workspace); });
+  return none();
+}
+
+PyMethodDef functions[] = {HVD_METHOD(batch_norm_operator),   HVD_METHOD(batch_norm_is_used), HVD_METHOD(connect_batch_norm),
+                           HVD_METHOD(disconnect_batch_norm), HVD_METHOD(batch_norm_alone),   {}};
 
 }  // namespace
 

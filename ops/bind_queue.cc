@@ -35,17 +35,7 @@ PyObject* wait(PyObject* self, PyObject* arguments) {
 
 PyObject* error(PyObject* self, PyObject*) { return to_text(Class<Use>::get(self)->error()); }
 
-PyObject* spin(PyObject* self, PyObject* arguments) {
-  double seconds;
-  parse(arguments, "d", &seconds);
-  const Use& use = *Class<Use>::get(self);
-  without_gil([&, limit = now() + seconds] {
-    while (!use.done() && now() < limit) sched_yield();
-  });
-  return none();
-}
-
-PyMethodDef methods[] = {HVD_METHOD(wait), HVD_METHOD(error), HVD_METHOD(spin), {}};
+PyMethodDef methods[] = {HVD_METHOD(wait), HVD_METHOD(error), {}};
 }  // namespace ticket
 
 namespace transfer {

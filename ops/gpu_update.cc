@@ -32,10 +32,6 @@ std::vector<void*> kernels_of(const Device& device, KernelKey key) {
   return device.kernels.at(key);
 }
 
-void check(int status) {
-  if (status) throw std::runtime_error("CUDA error " + std::to_string(status) + " in the optimizer's kernels");
-}
-
 int64_t tiles_of(int64_t count) { return (count + kUpdateTile - 1) / kUpdateTile; }
 
 size_t bytes_for(const Use& use) {
@@ -141,12 +137,7 @@ void launch_updates(const Transfer& transfer, const Places& places, void* stream
 std::string update_alone(const Use& use) {
   try {
     Device& device = device_of(use);
-    check(device.driver.push_context(device.context));
-    const auto pop = [](Device* pushed) {
-      void* context;
-      pushed->driver.pop_context(&context);
-    };
-    const std::unique_ptr<Device, decltype(pop)> popped_at_the_end(&device, pop);
+    const CurrentContext current(device.driver, device.context);
     run_alone(device, use);
     return "";
   } catch (const std::exception& error) {

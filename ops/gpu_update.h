@@ -1,22 +1,12 @@
-// Launches cuda/update.cu. Python compiles the kernels, and supplies the addresses of CUDA's functions.
+// Launches cuda/update.cu. Python compiles the kernels.
 #pragma once
 
 #include <map>
 
+#include "gpu_driver.h"
 #include "transfer.h"
 
 namespace hvd::gpu {
-
-// As in backends/nccl/cuda.py.
-struct Driver {
-  int (*push_context)(void*);
-  int (*pop_context)(void**);
-  int (*allocate)(char**, size_t);
-  int (*upload)(char* target, const void* source, size_t, void* stream);
-  int (*launch)(void* kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned shared_bytes,
-                void* stream, void** arguments, void**);
-  int (*synchronize)(void* stream);
-};
 
 // Before a device's first update. Its `stream` is for those that no exchange carries.
 void bind_device(int64_t device, const Driver& driver, void* context, void* stream);

@@ -89,6 +89,7 @@ class Queue {
   void set_batching(double cycle_seconds, int64_t threshold);
   // An idle core is slow to wake, so with cores to spare the coordinator spins for GPU tensors, this long at most.
   void set_gpu_spin(double seconds) { gpu_spin_ = seconds; }
+  double gpu_spin() const { return gpu_spin_; }
   // Likewise for any tensor, right after a round.
   void set_idle_spin(double seconds) { idle_spin_ = seconds; }
   bool spin_while_idle(const std::function<bool()>& done);

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Union
 import cloudpickle
 import numpy as np
 
-from kvstore_hvd._native import Ticket, Transfer, push_update
+from kvstore_hvd._native import Ticket, Transfer, connect_batch_norm, push_update
 from kvstore_hvd.collectives import engine, paddle_tensors, sparse
 from kvstore_hvd.collectives.checksums import checksum, checksums_of_inputs
 from kvstore_hvd.collectives.engine import error_type_for, on_engine
@@ -25,7 +25,7 @@ from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally, encode_note
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import INTERNAL, NAMED, UNNAMED, space_prefix
-from kvstore_hvd.control.operation import CPU, DType, Kind, Operation, Signature, TensorSpec
+from kvstore_hvd.control.operation import CPU, Kind, Operation, Signature
 from kvstore_hvd.runtime.reply import Reply
 from kvstore_hvd.runtime.spaces import Space
 
@@ -111,6 +111,12 @@ class Communicator:
         """For exchanges of the whole job in the middle of a pass, which must not queue behind gradients."""
         return self._sibling(self.runtime.side, space_prefix(self._set_id, INTERNAL))
 
+    def serve_batch_norm(self) -> None:
+        """SyncBatchNorm's sums travel in this name space from now on, with its calls counted from 0."""
+        exchanges = self.size > 1 or self.runtime.settings.force_exchange
+        queue = self._coordinator.queue if exchanges else None
+        connect_batch_norm(queue, self._prefix, encode(Operation(Kind.ALLREDUCE)))
+
     def next_number(self, sequence: object) -> int:
         """0, 1, 2 and so on for each sequence of calls that a joined rank misses."""
         self.calls[sequence] += 1
@@ -169,16 +175,6 @@ class Communicator:
             addresses, results = [each.address for each in made], [each.as_array for each in made]
         ticket, event = self._submit(name, operation, priority, sources, addresses)
         return Handle(ticket, lambda: [result() for result in results], keep=(sources, event))
-
-    def sum_at_once(self, name: str, values: np.ndarray, gpu_waits: bool) -> None:
-        """In place, for dense float64. While a GPU waits, this thread and the coordinator do not sleep."""
-        queue, spin, address = self._coordinator.queue, self._coordinator.gpu_spin, values.ctypes.data
-        table = array("q", (address, address, values.nbytes, DType.float64, CPU)).tobytes()
-        ticket = queue.submit(self._prefix, name, _sum_of_float64(values.shape), table, 0)
-        if gpu_waits and spin:
-            queue.set_idle_spin(spin)
-            ticket.spin(spin)
-        Handle(ticket).wait()
 
     def start_ragged(self, name: Name, operation: Operation, priority: int, tensors: list[Any]) -> Handle:
         """An allgather or alltoall. The result is the outputs, and for each the rows from each member."""
@@ -326,11 +322,6 @@ class Communicator:
         event = sources[-1].stream.record() if sources and devices[-1] != CPU else None
         submit = self._coordinator.queue.submit
         return self._call(submit, name, signature, table.tobytes(), event.ptr if event else 0, tag), event
-
-
-@functools.lru_cache(maxsize=1024)
-def _sum_of_float64(shape: Shape) -> bytes:
-    return Signature(Operation(Kind.ALLREDUCE), 0, (TensorSpec(DType.float64, shape),), (CPU,)).encode()
 
 
 def _engine_outputs(tensors: list[Any], wanted: Wanted) -> list[Any]:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from kvstore_hvd._native import disconnect_batch_norm
 from kvstore_hvd.collectives.communicator import Communicator, checked_root
 from kvstore_hvd.collectives.recorded import cast_votes
 from kvstore_hvd.control.names import GLOBAL_SET
@@ -101,6 +102,9 @@ def _attach_global(runtime: Runtime | None) -> None:
         _detach(set_id)
     if runtime:
         _attach(global_process_set, runtime, GLOBAL_SET, range(runtime.size))
+        global_process_set.communicator.express.serve_batch_norm()
+    else:
+        disconnect_batch_norm()
 
 
 session.observe(_attach_global)
@@ -110,6 +114,7 @@ def restart_numbering() -> None:
     for process_set in _registered.values():
         if process_set.included():
             process_set.communicator.restart_numbering()
+    global_process_set.communicator.express.serve_batch_norm()
 
 
 def _check_new(ranks: list[int]) -> None:

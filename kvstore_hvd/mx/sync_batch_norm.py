@@ -10,9 +10,10 @@ import mxnet as mx
 
 from kvstore_hvd import _native
 from kvstore_hvd.backends.nccl import loading
+from kvstore_hvd.backends.nccl.batch_norm import make_workspace
+from kvstore_hvd.control.operation import DType
 from kvstore_hvd.mx import compat
 from kvstore_hvd.runtime import session
-from kvstore_hvd.training.batch_norm import run_pass
 
 _OPERATOR = "kvstore_hvd_sync_batch_norm"
 _GPU = "gpu"
@@ -86,6 +87,13 @@ def _prepare_context(context: str) -> None:
         loading.cuda_available()  # the pass reports a failure
 
 
+def _workspace_or_error(device: int, dtype: int, channels: int) -> bytes | str:
+    try:
+        return make_workspace(loading.load_cuda(), device, DType(dtype), channels)
+    except Exception as error:
+        return str(error) or repr(error)
+
+
 def register_operator() -> None:
-    compat.register_operator(_OPERATOR, _native.batch_norm_operator(run_pass, _prepare_context))
+    compat.register_operator(_OPERATOR, _native.batch_norm_operator(_workspace_or_error, _prepare_context))
     session.settlers.append(_wait_for_layers)

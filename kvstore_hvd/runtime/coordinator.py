@@ -32,8 +32,7 @@ class Coordinator:
     ) -> None:
         """All ranks call this. It takes over the group's communicator."""
         self.queue = Queue()
-        self.gpu_spin = _GPU_SPIN_SECONDS * (len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN)
-        self.queue.set_gpu_spin(self.gpu_spin)
+        self.queue.set_gpu_spin(_GPU_SPIN_SECONDS * (len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN))
         if world.size > 1 and has_a_spare_core(len(world.local)):
             self.queue.set_idle_spin(_IDLE_SPIN_SECONDS)
         host = HostBackend(settings)

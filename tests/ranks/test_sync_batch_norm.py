@@ -155,6 +155,27 @@ def test_with_join():
     compare(net, reference, SIZE)
 
 
+def test_more_calls_before_a_backward_pass_than_there_are_numbers():
+    def chain(layer):
+        net = nn.Sequential()
+        net.add(*[layer] * 20)
+        return net
+
+    compare(*pair(chain, in_channels=3, momentum=1), 0)
+
+
+def test_training_needs_a_job_and_goes_on_in_the_next():
+    net, reference = pair(in_channels=3)
+    compare(net, reference, 0)
+    hvd.shutdown()
+    with pytest.raises(mx.MXNetError, match=r"Call hvd.init\(\)"), mx.autograd.train_mode():
+        pair()[0](mx.nd.ones((2, 3))).wait_to_read()
+    with contextlib.suppress(mx.MXNetError):
+        mx.nd.waitall()
+    hvd.init()
+    compare(net, reference, 1)
+
+
 def test_checkpoints_move_to_batch_norm(tmp_path):
     net, reference = pair(in_channels=3)
     one_pass(net, data(0, RANK, (3, 2)))

@@ -1,9 +1,11 @@
 """Checks SyncBatchNorm's kernels against NumPy, on a GPU or on the host."""
 
+import struct
+
 import numpy as np
 
-from kvstore_hvd.backends.batch_norm import SUM_ROWS, Pass
-from kvstore_hvd.backends.nccl.batch_norm import GpuLoops
+from kvstore_hvd import _native
+from kvstore_hvd.backends.nccl.batch_norm import make_workspace
 from kvstore_hvd.control.operation import DType
 from support.gpu_reference import DeviceArray
 
@@ -17,23 +19,14 @@ def check_both_passes(cuda, shape, dtype):
     real = "float32" if dtype == "float16" else dtype
     x, dy, earlier = rng.normal(2, 3, (3, *shape)).astype(dtype)
     vectors = rng.uniform(1, 2, (6, channels)).astype(real)
-    loops, sums = GpuLoops(cuda, 0), np.zeros((SUM_ROWS, channels))
+    workspace, sums = make_workspace(cuda, 0, DType[dtype], channels), np.zeros((7, channels))
     held = [DeviceArray(cuda, each) for each in (x, dy, *vectors, earlier, earlier)]
     *inputs, gamma_grad, beta_grad, y, dx = (each.ptr for each in held)
 
-    work = Pass(*shape, DType[dtype], 0, False, True, False, 0, 0, 1e-3, 0.9, *inputs, (y, False))
-    sums[0] = outer * inner
-    loops.measure(work, sums[1:3])
-    loops.apply(work, sums)
-    work.backward, work.result, work.gamma_grad, work.beta_grad = (
-        True,
-        (dx, True),
-        (gamma_grad, 0),
-        (beta_grad, 1),
-    )
-    loops.measure(work, sums[5:])
-    sums[3:5] = sums[5:]
-    loops.apply(work, sums)
+    for backward, outputs in enumerate([(y, 0, 0, 0, 0, 0), (dx, 1, gamma_grad, 0, beta_grad, 1)]):
+        fields = (*shape, DType[dtype], 0, backward, True, False, 0, 0, 1e-3, 0.9, *inputs, *outputs)
+        work = struct.pack("10q2d12q", *fields)  # the Pass of cuda/channels.cu
+        _native.batch_norm_alone(work, sums.ctypes.data, workspace)
 
     def mean(values):
         return values.mean((0, 2), keepdims=True)

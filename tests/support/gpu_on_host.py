@@ -233,7 +233,4 @@ class HostCuda:
 
 
 def _as_cupy_passes(argument):
-    if isinstance(argument, np.ndarray):
-        assert argument.size == 1
-        return argument
     return np.array([argument], {int: np.int64, float: np.float64}[type(argument)])

@@ -1,95 +1,38 @@
-"""Launches cuda/batch_norm.cu. The sums cross in pinned memory, which the kernels use directly."""
+"""The stream, kernels and memory with which ops/batch_norm_gpu.cc runs a pass of SyncBatchNorm."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from array import array
 
-import numpy as np
-
-from kvstore_hvd.backends.batch_norm import SUM_ROWS, Pass
 from kvstore_hvd.backends.nccl.cuda import Cuda
 from kvstore_hvd.control.operation import DType
 
-_THREADS = 128
 _MOST_THREADS = 2**18  # enough to fill any GPU
-_WARP = 32
-_FOLD = 64  # the numbers that one thread adds, unless the GPU is full without that
-_MOST_CHANNELS = 2**12  # that fit at first
-_PASS = np.dtype(f"V{ctypes.sizeof(Pass)}")
+_FEWEST_CHANNELS = 2**12
+_WARP = 32  # a channel may get this many threads, however many channels there are
+_SUM_ROWS = 7  # of cuda/channels.cu
+
+_kept: list[object] = []  # freeing would wait for the whole device, and so for other ranks
 
 
-class GpuLoops:
-    """For one pass at a time."""
-
-    def __init__(self, cuda: Cuda, device: int) -> None:
-        cuda.use(device)
-        self._cuda, self._stream = cuda, cuda.stream()
-        self._channels = 0
-
-    def measure(self, work: Pass, two_rows: np.ndarray) -> None:
-        self._prepare(work)
-        slices, lanes = _shares(work, _FOLD)
-        rows, columns = slices * lanes, 2 * work.channels
-        # Folds go back and forth between the scratch memory's two halves.
-        source, spare = self._scratch.ptr, self._scratch.ptr + self._half
-        name, target = f"measure_channels<{DType(work.dtype).name}>", source if rows > 1 else self._pinned.ptr
-        self._launch(name, rows * work.channels, _by_value(work), slices, lanes, target)
-        while rows > 1:
-            fewer = -(-rows // _FOLD)
-            target = spare if fewer > 1 else self._pinned.ptr
-            self._launch("fold_rows<float64>", fewer * columns, source, rows, columns, fewer, target)
-            rows, source, spare = fewer, spare, source
-        self._stream.synchronize()
-        ctypes.memmove(two_rows.ctypes.data, self._pinned.ptr, two_rows.nbytes)
-
-    def apply(self, work: Pass, sums: np.ndarray) -> None:
-        self._prepare(work)
-        ctypes.memmove(self._pinned.ptr, sums.ctypes.data, sums.nbytes)
-        dtype, lines, value = DType(work.dtype), self._scratch.ptr, _by_value(work)
-        real = DType.float32 if dtype is DType.float16 else dtype
-        self._launch(f"finish_channels<{real.name}>", work.channels, value, self._pinned.ptr, lines)
-        if work.result[0]:
-            slices, lanes = _shares(work, 4)
-            threads = slices * lanes * work.channels
-            self._launch(f"apply_lines<{dtype.name}>", threads, value, slices, lanes, lines)
-        self._stream.synchronize()
-
-    def _prepare(self, work: Pass) -> None:
-        self._cuda.use(work.device)
-        if work.channels > self._channels:
-            self._channels = max(work.channels, _MOST_CHANNELS)
-            self._half = 16 * max(_MOST_THREADS, _WARP * self._channels)
-            self._scratch = self._cuda.allocate(2 * self._half)
-            self._pinned = self._cuda.allocate_pinned(8 * SUM_ROWS * self._channels)
-
-    def _launch(self, name: str, threads: int, *arguments: Any) -> None:
-        self._cuda.kernel(name)((-(-threads // _THREADS),), (_THREADS,), arguments, stream=self._stream)
-
-
-_idle: dict[int, list[GpuLoops]] = defaultdict(list)
-
-
-@contextlib.contextmanager
-def borrowed_loops(cuda: Cuda, device: int) -> Iterator[GpuLoops]:
-    """Layers on parallel branches run at the same time, each on its own stream."""
-    try:
-        loops = _idle[device].pop()
-    except IndexError:
-        loops = GpuLoops(cuda, device)
-    yield loops
-    _idle[device].append(loops)
-
-
-def _shares(work: Pass, per_thread: int) -> tuple[int, int]:
-    """Among how many threads a channel's rows, and its places within a row, are divided."""
-    wanted = max(min(-(-work.outer * work.inner // per_thread), _MOST_THREADS // work.channels), 1)
-    lanes = min(work.inner, max(wanted // _WARP, 1) * _WARP)
-    return max(min(work.outer, wanted // lanes), 1), lanes
-
-
-def _by_value(work: Pass) -> np.ndarray:
-    return np.frombuffer(bytes(work), _PASS)
+def make_workspace(cuda: Cuda, device: int, dtype: DType, channels: int) -> bytes:
+    """As the struct `Workspace`."""
+    cuda.use(device)
+    real = DType.float32 if dtype is DType.float16 else dtype
+    names = (
+        f"measure_channels<{dtype.name}>",
+        "fold_rows<float64>",
+        f"finish_channels<{real.name}>",
+        f"apply_lines<{dtype.name}>",
+    )
+    most_channels = max(1 << (channels - 1).bit_length(), _FEWEST_CHANNELS)
+    two_sums_a_thread = 16 * max(_MOST_THREADS, _WARP * most_channels)
+    parts = [
+        cuda.stream(),
+        *map(cuda.kernel, names),
+        *(cuda.allocate(two_sums_a_thread) for _ in range(2)),
+        cuda.allocate_pinned(8 * _SUM_ROWS * most_channels),
+    ]
+    _kept.append(parts)
+    words = (cuda.context(), *(each.ptr for each in parts), _MOST_THREADS, most_channels)
+    return cuda.driver + array("Q", words).tobytes()

@@ -16,7 +16,7 @@ SOURCES = (
     *("numbers.cu", "pack.cu", "channels.cu", "batch_norm.cu"),
     *("formulas.cu", "update_piece.cu", "update.cu", "two_bit.cu"),
 )
-# In the order of ops/gpu_update.h.
+# In the order of ops/gpu_driver.h.
 _DRIVER = "CtxPushCurrent_v2 CtxPopCurrent_v2 MemAlloc_v2 MemcpyHtoDAsync_v2 LaunchKernel StreamSynchronize"
 _HIGHEST_PRIORITY = -100  # CUDA clamps it to the device's range
 
