@@ -85,6 +85,15 @@ void run_on_its_device(Layer& layer) {
   run_pass(pass, sums, sum_over_ranks, loan.workspace);
 }
 
+// NaiveEngine runs a pass on the script's thread, where Cython's bindings keep the GIL from the coordinator.
+template <class Function>
+void outside_python(Function function) {
+  if (!PyGILState_GetThisThreadState()) return function();
+  const PyGILState_STATE state = PyGILState_Ensure();
+  without_gil(function);
+  PyGILState_Release(state);
+}
+
 long long at(ArrayHandle array) { return reinterpret_cast<long long>(dense_array(array).data); }
 Output output(ArrayHandle array, int request) { return {request == kNotWanted ? 0 : at(array), request == kAdd}; }
 
@@ -101,12 +110,14 @@ int run(Layer& layer, ArrayHandle* arrays, int count, ArrayHandle* inputs) {
   pass.x = at(inputs[0]), pass.gamma = at(inputs[1]), pass.beta = at(inputs[2]);
   pass.running_mean = at(arrays[count - 2]), pass.running_var = at(arrays[count - 1]);
   layer.sums.resize(batch_norm::kSumRows * pass.channels);
-  try {
-    run_on_its_device(layer);
-  } catch (const std::exception& error) {
-    // MXNet passes any array's error on to the outputs. Returning false would lose the message.
-    fail_array(arrays[count - 1], error.what());
-  }
+  outside_python([&] {
+    try {
+      run_on_its_device(layer);
+    } catch (const std::exception& error) {
+      // MXNet passes any array's error on to the outputs. Returning false would lose the message.
+      fail_array(arrays[count - 1], error.what());
+    }
+  });
   std::for_each(arrays, arrays + count, free_array);
   return true;
 }

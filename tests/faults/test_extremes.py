@@ -21,7 +21,7 @@ def test_20000_keys():
 
 
 def test_naive_engine():
-    cases = "odd_arrays larger_than_the_fusion_buffer restart training"
+    cases = "odd_arrays larger_than_the_fusion_buffer restart training batch_norm_under_the_gil"
     env = {"MXNET_ENGINE_TYPE": "NaiveEngine"}
     check(run_job([EXTREMES, *cases.split()], env=env, deadline=240), DONE, fails=False)
 

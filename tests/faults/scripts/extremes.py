@@ -1,5 +1,6 @@
 """Unusual but valid uses of MXNet arrays. The arguments choose which."""
 
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,6 +78,15 @@ def training():
         loss.backward()
         trainer.step(1)
     assert weight.data().asnumpy().tolist() == [-3 * TOTAL] * 2
+
+
+def batch_norm_under_the_gil():
+    """A build with Cython's bindings keeps it while an operator is pushed."""
+    layer, library = hvd.SyncBatchNorm(in_channels=1), mx.base._LIB
+    layer.initialize()
+    library.MXImperativeInvokeEx = ctypes.PyDLL(library._name).MXImperativeInvokeEx
+    with mx.autograd.train_mode():
+        np.testing.assert_allclose(layer(mx.nd.array([[rank]])).asnumpy(), 2 * rank - 1, rtol=1e-3)
 
 
 def restart():
