@@ -42,7 +42,7 @@ def new_rank(number: int, size: int) -> Rank:
 
 def submit_step(rank: Rank) -> None:
     for key, encoded in enumerate(SIGNATURES[rank.number % RANKS_PER_HOST]):
-        rank.queue.submit(PREFIX, key, encoded, b"", 0)
+        rank.queue.submit(PREFIX, key, encoded, b"", 0, 0)
 
 
 def offer(rank: Rank) -> bytes:

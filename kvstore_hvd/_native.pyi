@@ -90,6 +90,9 @@ def combine(
 def convert(
     output: int, output_dtype: int, input: int, input_dtype: int, count: int, scale: float, /
 ) -> None: ...
+def call_before_bare_forks(wait: Callable[[], None], /) -> None:
+    """For the forks of Python's threads that skip Python's hooks, such as subprocess's."""
+
 def drain_for_fork() -> None:
     """Once MXNet is bound, wait until no queue has work pending."""
 
@@ -230,7 +233,7 @@ class Queue:
         /,
     ) -> Ticket: ...
     def submit(
-        self, space: bytes, key: int | str, signature: bytes, table: bytes, event: int, tag: int = 0, /
+        self, space: bytes, key: int | str, signature: bytes, table: bytes, event: int, tag: int, /
     ) -> Ticket:
         """Submit memory that is ready now, or once the CUDA event has happened."""
     def take(self, which: bytes | Sequence[bytes], /) -> Transfer:

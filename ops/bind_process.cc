@@ -16,6 +16,8 @@ namespace {
 
 std::atomic<bool> g_forked_child{false}, g_forks_drain{false}, g_main_answered{false};
 int g_exit_status = 0;
+PyObject* g_wait_for_operators;
+thread_local bool t_hooks_ran = false;
 
 struct sigaction g_chained[NSIG];
 std::atomic<int> g_faults{0}, g_fault{0};  // handlers that have not returned, and the latest one's signal
@@ -23,7 +25,7 @@ std::atomic<double> g_fault_seconds{-1};
 sem_t g_fault_began;
 std::vector<pid_t> g_launchers;
 
-// Needs the GIL. Submitting does too, so nothing is pending on return.
+// Needs the GIL. So does submitting, except by the operators that have been waited for by now.
 void drain() {
   while (Queue::pending_in_process() > 0) {
     without_gil([] { poll_until([] { return Queue::pending_in_process() == 0; }); });
@@ -33,8 +35,15 @@ void drain() {
 // MXNet's own handler waits for all engine ops, ours too, while the forking thread keeps the GIL
 // from the coordinator. This covers the forks that skip Python's hooks, such as subprocess's.
 void before_fork() {
-  if (g_forked_child || Queue::pending_in_process() == 0 || !Py_IsInitialized()) return;
+  if (g_forked_child || !Py_IsInitialized()) return;
+  const bool is_bare = !std::exchange(t_hooks_ran, false) && g_wait_for_operators && PyGILState_GetThisThreadState();
+  if (!is_bare && Queue::pending_in_process() == 0) return;
   const PyGILState_STATE state = PyGILState_Ensure();
+  if (is_bare) {
+    PyObject* result = PyObject_CallObject(g_wait_for_operators, nullptr);
+    if (!result) PyErr_WriteUnraisable(g_wait_for_operators);
+    Py_XDECREF(result);
+  }
   drain();
   PyGILState_Release(state);
 }
@@ -94,7 +103,14 @@ void on_stop_signal(int number, siginfo_t* info, void* context) {
 }
 
 PyObject* drain_for_fork(PyObject*, PyObject*) {
-  if (g_forks_drain && !g_forked_child) drain();
+  t_hooks_ran = g_forks_drain && !g_forked_child;
+  if (t_hooks_ran) drain();
+  return none();
+}
+
+PyObject* call_before_bare_forks(PyObject*, PyObject* arguments) {
+  parse(arguments, "O", &g_wait_for_operators);
+  Py_INCREF(g_wait_for_operators);
   return none();
 }
 
@@ -180,6 +196,7 @@ PyObject* ping_main_thread(PyObject*, PyObject*) {
 PyObject* main_thread_answered(PyObject*, PyObject*) { return PyBool_FromLong(g_main_answered); }
 
 PyMethodDef functions[] = {HVD_METHOD(drain_for_fork),
+                           HVD_METHOD(call_before_bare_forks),
                            HVD_METHOD(in_forked_child),
                            HVD_METHOD(skip_native_exit_handlers),
                            HVD_METHOD(exit_after),

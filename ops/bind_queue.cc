@@ -141,8 +141,8 @@ PyObject* push_tracked(PyObject* self, PyObject* arguments) {
 
 PyObject* submit(PyObject* self, PyObject* arguments) {
   PyObject *space, *key, *signature, *table;
-  long long event, tag = 0;
-  parse(arguments, "SOSSL|L", &space, &key, &signature, &table, &event, &tag);
+  long long event, tag;
+  parse(arguments, "SOSSLL", &space, &key, &signature, &table, &event, &tag);
   refuse_in_child();
   const auto use = std::make_shared<Use>();
   use->signature = view(signature);

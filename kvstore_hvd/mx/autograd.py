@@ -10,8 +10,7 @@ from typing import Any
 import mxnet as mx
 
 from kvstore_hvd.collectives import recorded
-from kvstore_hvd.mx import arrays, compat
-from kvstore_hvd.runtime import session
+from kvstore_hvd.mx import arrays, compat, late_exchanges
 
 
 def has_gradient(array: Any) -> bool:
@@ -21,8 +20,7 @@ def has_gradient(array: Any) -> bool:
 
 def record(source: Any, result: Any, vote: recorded.Vote, backward: Callable[[Any], Any]) -> Any:
     """`result`, as a function of `source`. `backward` gives the first rows of that gradient, or None."""
-    if _wait_for_backward not in session.settlers:
-        session.settlers.append(_wait_for_backward)
+    late_exchanges.has_recorded = True
     for target in (compat.INVOKE, *compat.IN_PLACE):
         compat.apply_patch(target)
     # It makes autograd run the function even on a rank whose source is a constant.
@@ -123,9 +121,3 @@ class _Collective(mx.autograd.Function):
                 arrays.copy_into(gradient.reshape(-1), whole[: gradient.size])
             results = [*([whole] if whole.size else []), mx.nd.zeros(1, own.context)]
         return [each.as_np_ndarray() for each in results] if isinstance(flat, mx.np.ndarray) else results
-
-
-def _wait_for_backward() -> None:
-    """It submits its exchanges only when the engine runs it."""
-    with contextlib.suppress(mx.MXNetError):
-        mx.nd.waitall()

@@ -327,6 +327,11 @@ def register_operator(name: str, creator: int) -> None:
     check_call(_LIB.MXCustomOpRegister(name.encode(), ctypes.c_void_p(creator)))
 
 
+def wait_for_all() -> str:
+    """The error that `waitall` would raise, if any."""
+    return str(_LIB.MXGetLastError(), errors="replace") if _LIB.MXNDArrayWaitAll() else ""
+
+
 def new_handle(shape: tuple[int, ...], context: Any, dtype: Any) -> Any:
     """Unlike mx.nd.empty, it takes shapes that are empty or have no dimensions."""
     return mx.nd.ndarray._new_alloc_handle(shape, context, True, dtype)

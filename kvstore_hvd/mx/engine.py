@@ -15,7 +15,7 @@ from kvstore_hvd.collectives.foreign import gpu_support
 from kvstore_hvd.control.operation import CPU
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.log import logger
-from kvstore_hvd.mx import arrays, autograd, compat
+from kvstore_hvd.mx import arrays, autograd, compat, late_exchanges
 from kvstore_hvd.mx.arrays import ExchangeError, NDArray
 from kvstore_hvd.process import exit_order
 from kvstore_hvd.runtime import operator_errors, unread
@@ -67,6 +67,7 @@ def bind() -> None:
     cache_releasers.append(_release_cache)
     exit_order.stay_first()  # the job may have started before MXNet was imported
     operator_errors.register(mx.nd.waitall)
+    late_exchanges.install()
 
 
 @compat.patch("base.get_last_ffi_error")

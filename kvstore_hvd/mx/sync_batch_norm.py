@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -13,7 +12,6 @@ from kvstore_hvd.backends.nccl import loading
 from kvstore_hvd.backends.nccl.batch_norm import make_workspace
 from kvstore_hvd.control.operation import DType
 from kvstore_hvd.mx import compat
-from kvstore_hvd.runtime import session
 
 _OPERATOR = "kvstore_hvd_sync_batch_norm"
 _GPU = "gpu"
@@ -74,13 +72,6 @@ def _plain(F: Any, array: Any) -> Any:
     return F.slice_axis(array, axis=0, begin=0, end=None)
 
 
-def _wait_for_layers() -> None:
-    """The operator submits its exchanges only when the engine runs it."""
-    if _native.batch_norm_is_used():
-        with contextlib.suppress(mx.MXNetError):
-            mx.nd.waitall()
-
-
 def _prepare_context(context: str) -> None:
     """Importing CuPy starts a subprocess. Where that forks, MXNet joins the thread that runs the passes."""
     if context.startswith(_GPU):
@@ -96,4 +87,3 @@ def _workspace_or_error(device: int, dtype: int, channels: int) -> bytes | str:
 
 def register_operator() -> None:
     compat.register_operator(_OPERATOR, _native.batch_norm_operator(_workspace_or_error, _prepare_context))
-    session.settlers.append(_wait_for_layers)

@@ -16,6 +16,21 @@ def test_failures_reach_every_rank_and_stick_to_their_store_or_trainer(mpi):
     assert "rank 1] ERROR" not in job.output
 
 
+def test_an_error_that_a_join_or_a_fork_takes_off_the_arrays_is_not_lost():
+    code = """
+    layer = hvd.SyncBatchNorm(in_channels=1 + rank)
+    layer.initialize()
+    with mx.autograd.train_mode():
+        layer(mx.nd.ones((2, 1 + rank)))
+    hvd.join()
+    mx.nd.random.normal(0, -1)
+    os.waitpid(os.fork() or os._exit(0), 0)
+    """
+    job = run_script("mpich", code, prelude=MXNET)
+    check(job, "An operator has failed[^\n]*scale", "without reading a failure.*SyncBatchNorm", fails=1)
+    assert job.output.count("An operator has failed") == 2, job.output
+
+
 @under_both_mpis
 def test_a_trainer_with_uneven_data_ends_the_job(mpi):
     code = """

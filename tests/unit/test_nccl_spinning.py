@@ -25,7 +25,7 @@ def spinning_queue(seconds):
 
 
 def submit(queue, key, device=0):
-    queue.submit(b"", key, b"", array("q", [0, 0, 4, DType.float32, device]).tobytes(), 0)
+    queue.submit(b"", key, b"", array("q", [0, 0, 4, DType.float32, device]).tobytes(), 0, 0)
 
 
 def spin_for(queue, query, events=(1,)):

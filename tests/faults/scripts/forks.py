@@ -76,4 +76,15 @@ for fork in [
     if store.rank == 0:
         fork()
     assert (value.asnumpy() == 3).all()
+
+# These submit their exchanges later. With `group`, subprocess forks without Python's hooks.
+layers = mx.gluon.nn.Sequential()
+layers.add(*(hvd.SyncBatchNorm(in_channels=1) for _ in range(10)))
+layers.initialize()
+time.sleep(0.2 * store.rank)
+with mx.autograd.train_mode():
+    value = layers(mx.nd.array([[store.rank]]))
+if store.rank == 0:
+    subprocess.run(["true"], group=os.getgid(), check=True)
+np.testing.assert_allclose(value.asnumpy(), 2 * store.rank - 1, rtol=1e-3)
 print(f"rank {store.rank} is done")
