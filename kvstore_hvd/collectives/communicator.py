@@ -8,7 +8,7 @@ import functools
 import operator
 import pickle
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Union
@@ -75,10 +75,11 @@ class Communicator:
         self.runtime = runtime
         self.ranks = list(ranks)
         self.rank, self.position, self.size = runtime.rank, self.ranks.index(runtime.rank), len(ranks)
-        self._set_id = set_id
+        self.set_id = set_id
         self._unnamed_prefix, self._unnamed = space_prefix(set_id, UNNAMED), 0
         self.calls: Counter[object] = Counter()  # see next_number; the whole process set shares it
         self.before_broadcast: dict[object, Callable[[], None]] = {}  # each runs once; shared likewise
+        self.early_turns: deque[Any] = deque()  # for training.turns; shared likewise
         self._bind(runtime.main, space_prefix(set_id, NAMED))
         self.internal = self._sibling(runtime.main, space_prefix(set_id, INTERNAL))
         self.common = self.internal  # the same for all name spaces of the process set
@@ -101,7 +102,7 @@ class Communicator:
 
     def split(self, kind: str) -> tuple[Communicator, Space]:
         """A new name space, in which a failure is final. Ranks make those of one kind in the same order."""
-        space = self.runtime.new_space(kind, self._set_id)
+        space = self.runtime.new_space(kind, self.set_id)
         named = self._sibling(self._coordinator, space.prefix)
         named.internal = self._sibling(self._coordinator, space.internal_prefix)
         return named, space
@@ -109,7 +110,7 @@ class Communicator:
     @functools.cached_property
     def express(self) -> Communicator:
         """For exchanges of the whole job in the middle of a pass, which must not queue behind gradients."""
-        return self._sibling(self.runtime.side, space_prefix(self._set_id, INTERNAL))
+        return self._sibling(self.runtime.side, space_prefix(self.set_id, INTERNAL))
 
     def serve_batch_norm(self) -> None:
         """SyncBatchNorm's sums travel in this name space from now on, with its calls counted from 0."""
@@ -127,6 +128,7 @@ class Communicator:
         self._unnamed = 0
         self.calls.clear()
         self.before_broadcast.clear()
+        self.early_turns.clear()
 
     def script_broadcasts(self) -> None:
         """Call it before a broadcast that the script has asked for."""

@@ -35,14 +35,14 @@ class Handle:
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
-        ended = self._ended()
+        ended = self.ends_within(0)
         if ended and not self._error():
             self.wait()  # an array with gaps gets its values only now
         return ended
 
     def wait(self) -> Any:
         """Block until the operation ends, and return what its blocking form returns."""
-        while not self._ended(_SIGNAL_CHECK_SECONDS):
+        while not self.ends_within(_SIGNAL_CHECK_SECONDS):
             pass
         _unfinished.pop(self, None)
         if error := self._error():
@@ -52,8 +52,9 @@ class Handle:
             self._value, self._result, self._keep = self._result(), None, None
         return self._value
 
-    def _ended(self, patience: float = 0) -> bool:
-        return self._ticket is None or self._ticket.wait(patience)
+    def ends_within(self, seconds: float) -> bool:
+        """For the package, which calls `wait` afterwards."""
+        return self._ticket is None or self._ticket.wait(seconds)
 
     def _error(self) -> str:
         return self._ticket.error() if self._ticket else ""

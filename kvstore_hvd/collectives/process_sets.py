@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _registered: dict[int, ProcessSet] = {}
 _families: dict[int, list[ProcessSet]] = {}  # the sets from one Split come and go together
+era = 0  # the same on all ranks; it changes whenever some set's calls are counted from 0 again
 
 
 class ProcessSet:
@@ -91,6 +92,8 @@ def _attach(process_set: ProcessSet, runtime: Runtime, set_id: int, ranks: Seque
 
 
 def _detach(set_id: int) -> None:
+    global era
+    era += 1
     process_set = _registered.pop(set_id)
     _families.pop(set_id, None)
     process_set.process_set_id = None
@@ -98,8 +101,10 @@ def _detach(set_id: int) -> None:
 
 
 def _attach_global(runtime: Runtime | None) -> None:
+    global era
     for set_id in list(_registered):
         _detach(set_id)
+    era = 0
     if runtime:
         _attach(global_process_set, runtime, GLOBAL_SET, range(runtime.size))
         global_process_set.communicator.express.serve_batch_norm()
@@ -110,10 +115,16 @@ def _attach_global(runtime: Runtime | None) -> None:
 session.observe(_attach_global)
 
 
+def communicators() -> list[Communicator]:
+    """Those of the sets that include this rank."""
+    return [each.communicator for each in _registered.values() if each.included()]
+
+
 def restart_numbering() -> None:
-    for process_set in _registered.values():
-        if process_set.included():
-            process_set.communicator.restart_numbering()
+    global era
+    era += 1
+    for communicator in communicators():
+        communicator.restart_numbering()
     global_process_set.communicator.express.serve_batch_norm()
 
 

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.tally import Tally
 from kvstore_hvd.control.names import describe_ranks, ranks_in
 from kvstore_hvd.log import logger
 from kvstore_hvd.training import shards
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Table, without_numbers
-from kvstore_hvd.training.turns import STEP, TURNS, any_passed, in_turn, next_turn
+from kvstore_hvd.training.turns import STEP, Turn, any_passed, in_turn, next_turn, take_turn
 from kvstore_hvd.training.update import SCHEDULE, Setting, Update
 
 _SHORT = reprlib.Repr()
@@ -27,8 +26,8 @@ class Agreed(NamedTuple):
 
 
 class Meeting:
-    handle: Handle
-    tally: Tally | None = None  # once the handle is done, if all ranks were there for this replica
+    turn: Turn
+    tally: Tally | None = None  # once the turn is over, if all ranks were there for this replica
 
     @property
     def all_waited(self) -> bool:
@@ -44,11 +43,17 @@ def _agreed(tally: Tally) -> Agreed:
 
 
 class Agreement:
+    _crossings = 0  # turns of any model at which another rank was at another model
+
     def __init__(self, exchange: Exchange, table: Table, update: Update) -> None:
         self._exchange, self._table, self._update = exchange, table, update
         self.leader = exchange.communicator.ranks[0]  # the lowest rank that has not joined
         self.loaded: int | None = None  # the fingerprint of states that no other rank has heard of
-        self.some_left_out = False  # the update that this rank last waited for
+        # These are about the update that this rank last waited for.
+        self.some_left_out = False
+        self.all_were_here = True  # and none at another model
+        self.some_crossed = False  # a rank has stepped some model out of turn since the update before
+        self._crossings_before = 0
         self._has_heard = self._owes_schedule = False
         self._schedule = b""  # the leader's, to adopt
         self._warned: set[str] = set()
@@ -75,7 +80,7 @@ class Agreement:
                 if problem := self._compare_classes(tally) or self._compare_layouts(tally):
                     exchange.space.fail(problem) if waits else self._fail_unseen(problem)
 
-        meeting.handle = exchange.communicator.common.poll_and(TURNS, note, 0.0, conclude)
+        meeting.turn = take_turn(exchange.communicator, note, 0.0, conclude)
         if waits:
             self.await_meeting(meeting)
         if meeting.tally and meeting.all_waited:
@@ -84,12 +89,16 @@ class Agreement:
 
     def await_meeting(self, meeting: Meeting) -> None:
         with self._waiting():
-            meeting.handle.wait()
+            meeting.turn.wait()
         self._exchange.check()
 
     def agree(self, batch_size: float, trained: list[Any]) -> Agreed:
         """Before an update. It waits for the other ranks' scripts."""
-        tally = self._poll_step(batch_size, {"trained": trained, "numbers": None})
+        crossed = self._crossings_before != Agreement._crossings
+        self._crossings_before = Agreement._crossings
+        tally = self._poll_step(batch_size, {"trained": trained, "numbers": None, "crossed": crossed})
+        self.all_were_here = tally is not None
+        self.some_crossed = bool(tally and any(note.get("crossed") for note, _ in tally.notes))
         if tally and len(tally.notes) > 1:
             if problem := self._compare_trained(tally):
                 self._exchange.fail(problem)
@@ -135,7 +144,7 @@ class Agreement:
             self._has_heard = True
             return then(_agreed(tally).numbers or numbers, tally.mean)
 
-        exchange.communicator.common.poll_and(TURNS, note, batch_size, conclude, fail)
+        take_turn(exchange.communicator, note, batch_size, conclude, fail)
 
     def catch_up(self) -> bool:
         """Take the settings that `agree_later` has heard of, unless the script has changed them since.
@@ -201,8 +210,10 @@ class Agreement:
 
     def _poll(self, purpose: str, note: dict[str, Any], number: float = 0.0) -> Tally | None:
         exchange = self._exchange
+        tallies: list[Tally] = []
         with self._waiting():
-            tally: Tally = exchange.communicator.common.poll(TURNS, self._note(purpose, note), number).wait()
+            take_turn(exchange.communicator, self._note(purpose, note), number, tallies.append).wait()
+        (tally,) = tallies
         self.leader, self.some_left_out = tally.leader, any_passed(tally)
         if not self._is_in_turn(tally):
             return None
@@ -217,13 +228,16 @@ class Agreement:
         self._warned.add(topic)
 
     def _is_in_turn(self, tally: Tally) -> bool:
-        if not in_turn(tally) and all("settings" in note for note, _ in tally.notes):
+        if in_turn(tally):
+            return True
+        Agreement._crossings += not any_passed(tally)
+        if all("settings" in note for note, _ in tally.notes):
             self._warn(
                 "the order of the steps",
                 f"The ranks step in different orders: {_by_ranks(tally.on(lambda note: note['turn'][0]))}. "
                 "Such steps use each rank's own batch size and optimizer settings, so keep those equal.",
             )
-        return in_turn(tally)
+        return False
 
     def _label(self, key: Any) -> str:
         return next((each.label for each in self._table if each.key == key), "a further parameter")

@@ -60,7 +60,7 @@ class Replica:
         self._trained: Trained | None = None
         self._summary = exchange.communicator.runtime.summary
         self._unequal_passes: set[int] = set()  # of `step_apart`, in which the ranks keep their own settings
-        self._draws_noise: bool | None = False  # None until the next update has shown it
+        self._draws_noise: bool | None = False  # None until an update has shown it
 
     def __deepcopy__(self, memo: object) -> Replica:
         return self  # copying a net reaches its trainer, but the copy takes no part in it
@@ -203,12 +203,14 @@ class Replica:
     def _run_optimizer(self, parameters: Sequence[Parameter], batch_size: float | None) -> None:
         if self.agreement.some_left_out:
             return self.optimizer.apply(parameters, batch_size)
-        probing = self._draws_noise is None and bool(parameters)
+        in_doubt = self._draws_noise is None and bool(parameters) and self.agreement.all_were_here
+        # A probe waits for the result, which may be stuck behind a step that another rank has yet to take.
+        probing = in_doubt and not self.agreement.some_crossed
         equal_before = probing and self._are_equal(parameters)
         self.optimizer.apply(parameters, batch_size)
         if probing:
             self._draws_noise = equal_before and not self._are_equal(parameters)
-        if self._draws_noise or self.optimizer.nature is Nature.NOISY:
+        if self._draws_noise or (in_doubt and not probing) or self.optimizer.nature is Nature.NOISY:
             self._follow_leader(parameters)
         return None
 

@@ -24,7 +24,7 @@ STEP = ["test_step.py", "test_split_steps.py", "test_state_files.py", "test_firs
 STEP += ["test_programs.py", *SCRIPTS]
 
 test_steps_on_two_ranks = Suite(STEP, 2, env=using(NUMPY2))
-test_steps_on_three_ranks = Suite(STEP, 3)
+test_steps_on_three_ranks = Suite([*STEP, "test_crossed_steps.py"], 3)
 test_first_weights_on_mxnet_2 = Suite(["test_first_weights.py"], 2, without="module", env=using(MXNET2))
 
 SHARDED = {"KVSTORE_HVD_SHARD_OPTIMIZER": 1}
