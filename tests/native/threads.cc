@@ -64,7 +64,8 @@ void coordinate(const std::shared_ptr<Queue>& queue, Cycle& cycle, const std::sh
     auto agreed = cycle.advance({missed, 0}, 1, 1, true);
     if (!agreed) {
       for (const Miss& miss : queue->misses()) missed |= uint64_t(1) << std::stoi(miss.name);
-      continue;
+      // Going back to wait would starve the rounds: the watchdog's wakes come sooner than a pause ends.
+      agreed = cycle.round({missed, 0}, 1);
     }
     std::vector<std::string> names;
     std::vector<int32_t> bits;
