@@ -193,21 +193,40 @@ class Route:
         """Reduce the rows, without finishing the transfer."""
 
 @final
-class Plan:
+class Replay:
+    """How a batch runs without Python; see ops/host/replays.h."""
+
+def host_plan(
+    route: Route,
+    flow: int,
+    recipe: _Recipe,
+    slice_bytes: int,
+    order: Sequence[int],
+    own: int,
+    share_bytes: Sequence[Sequence[int]],
+    /,
+) -> Replay:
     """How a batch runs through host memory; see ops/host/job.h."""
 
-    def __init__(
-        self,
-        route: Route,
-        flow: int,
-        recipe: _Recipe,
-        priority: int,
-        slice_bytes: int,
-        order: Sequence[int],
-        own: int,
-        share_bytes: Sequence[Sequence[int]],
-        /,
-    ) -> None: ...
+def fuse(traits: bytes, threshold: int, /) -> list[bytes]:
+    """From three int64 for each entry, each batch as int32 indexes; see ops/queue/fusion.h."""
+
+@final
+class Replays:
+    """The plans by which `Cycle.advance` runs rounds without returning. At first it is not enabled."""
+
+    def remember(self, bits: bytes, traits: bytes, plan: Replay, /) -> None:
+        """For a batch of these cache bits (int32), whose entries have these traits."""
+    def reset(self, fusion_threshold: int, /) -> None:
+        """Forget all plans."""
+    def enable(self, enabled: bool, /) -> None:
+        """Any thread may call. It holds for every round that ends afterwards."""
+    def take_last_uses(self) -> bytes:
+        """For each bit that was replayed since the last call, two int64: it, and its last round from 1."""
+    def totals(self) -> tuple[int, int, int]:
+        """The batches, entries and bytes that were replayed."""
+    def recent(self) -> list[tuple[int, int, int]]:
+        """The first bit, the entries and the bytes of the last few batches since `take_last_uses`."""
 
 @final
 class Queue:
@@ -286,12 +305,12 @@ class Queue:
 
 @final
 class Cycle:
-    """The waits of the coordinator thread, joined so that a round takes the GIL once."""
+    """The coordinator's native loop."""
 
-    def __init__(self, queue: Queue, stages: Sequence[Window | int], /) -> None:
+    def __init__(self, queue: Queue, replays: Replays, stages: Sequence[Window | int], /) -> None:
         """A round ANDs over each stage in turn: a window, or an MPI communicator's handle."""
-    def defer(self, plan: Plan, transfer: Transfer, /) -> None:
-        """Run and finish it in the next `advance` or `flush`, or if sliced, a slice after each round."""
+    def start(self, plan: Replay, transfer: Transfer, priority: int, nbytes: int, /) -> None:
+        """A plan for host memory runs in the next `advance` or `flush`, or if sliced, after each round."""
     def flush(self) -> None: ...
     def drain(self) -> None:
         """Finish the sliced ones too."""
@@ -300,7 +319,7 @@ class Cycle:
     def advance(
         self, header: bytes, standing: bytes, patience: float, must_attend_rounds: bool, /
     ) -> bytes | None:
-        """Wait for news, for `patience` seconds at most, and then hold a round.
+        """Wait for news, for `patience` seconds at most, and then hold a round, until one is not replayed.
 
         Returns None instead if there are misses or the queue was woken, or if there is nothing to
         offer. With `must_attend_rounds`, as with bits on offer, it only pauses and holds a round anyway.

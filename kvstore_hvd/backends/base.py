@@ -6,7 +6,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kvstore_hvd._native import Transfer
+from kvstore_hvd._native import Replay, Transfer
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.control.batch import Batch
 
@@ -38,6 +38,13 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def accepts(self, batch: Batch) -> bool:
         """Whether this back end can run the batch. The first that can, does."""
+
+    def native_plan(self, batch: Batch, group: Group) -> Replay | None:
+        """How the batch runs without Python, if it can. Then `run` is not called.
+
+        When the same cached entries come again, the native loop may start the plan without asking.
+        """
+        return None
 
     @abc.abstractmethod
     def run(self, work: Work) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from kvstore_hvd._native import Plan, Window
+from kvstore_hvd._native import Replay, Window
 from kvstore_hvd.backends.base import Backend, Work
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host_collectives import HostCollectives
@@ -51,12 +51,9 @@ class HostBackend(Backend):
     def accepts(self, batch: Batch) -> bool:
         return not batch.devices
 
-    def native_plan(self, batch: Batch) -> Plan | None:
-        """How the batch runs without Python, if it can."""
-        if batch.devices:
-            return None
+    def native_plan(self, batch: Batch, group: Group) -> Replay | None:
         if batch.prepared is None:
-            batch.prepared = self._planners[batch.process_set].plan(batch)
+            batch.prepared = self._planners[group.id].plan(batch)
         return batch.prepared
 
     def run(self, work: Work) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from kvstore_hvd._native import Plan, Route
+from kvstore_hvd._native import Replay, Route, host_plan
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host_route import make_route
 from kvstore_hvd.backends.shared_memory import SharedWindow
@@ -51,7 +51,7 @@ class HostPlanner:
             self._group.comm, tiers, self.window if tiers[0].peers == self._group.local else None
         )
 
-    def plan(self, batch: Batch) -> Plan | None:
+    def plan(self, batch: Batch) -> Replay | None:
         op, size = batch.operation, self._group.size
         scales = op.prescale, op.postscale, batch.divisor
         recipes = [
@@ -80,6 +80,5 @@ class HostPlanner:
             return None
         slice_bytes = _HOST_SLICE_BYTES if self._on_one_host else _NETWORK_SLICE_BYTES
         # Ranks outside a process set would not come to those rounds in time.
-        sliced = batch.process_set == GLOBAL_SET and size > 1 and batch.nbytes > slice_bytes
-        priority, own = batch.entries[0].priority, self._group.position
-        return Plan(route, flow, recipes, priority, slice_bytes * sliced, self._order, own, sizes)
+        slice_bytes *= batch.process_set == GLOBAL_SET and size > 1
+        return host_plan(route, flow, recipes, slice_bytes, self._order, self._group.position, sizes)

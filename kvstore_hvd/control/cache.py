@@ -46,6 +46,12 @@ class ResponseCache:
         self._clock += 1
         self._last_used[bits] = self._clock
 
+    def touch_in_order(self, last_uses: bytes) -> None:
+        """For many rounds at once, as `Replays.take_last_uses` gives them."""
+        bits, rounds = np.frombuffer(last_uses, np.int64).reshape(-1, 2).T
+        self._last_used[bits] = self._clock + rounds
+        self._clock += int(rounds.max())
+
 
 def set_bits(vector: bytes) -> np.ndarray:
     return np.flatnonzero(np.unpackbits(np.frombuffer(vector, np.uint8), bitorder="little"))

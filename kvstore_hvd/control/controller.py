@@ -55,7 +55,7 @@ class Controller:
         self.sets = {GLOBAL_SET: (1 << rules.size) - 1}  # the members of each, as a mask
         self.failed_spaces: dict[bytes, Failure] = {}  # by prefix; the runtime removes those out of use
         self.stopped = False
-        self.hits = self.misses = 0
+        self.hits = self.misses = self.evictions = 0
         self._rules = rules
         self._queue = queue
         self._cache = ResponseCache(rules.cache_capacity)
@@ -151,6 +151,10 @@ class Controller:
         return flags + self._payload.offer() if self._payload else flags
 
     # What the ranks have agreed.
+
+    def on_replayed(self, last_uses: bytes) -> None:
+        """Rounds that ran without Python count for the cache's order too, or the ranks' caches would part."""
+        self._cache.touch_in_order(last_uses)
 
     def on_round(self, agreed: bytes) -> tuple[list[Run], bool]:
         """The batches to take from the queue before anything else, and whether a negotiation follows."""
@@ -298,6 +302,7 @@ class Controller:
 
     def _evict(self, name: bytes) -> int:
         bit = self._cache.remove(name)
+        self.evictions += 1
         self._queue.unbind(bit)
         self._standing_bits &= ~(1 << bit)
         return 1 << bit

@@ -53,7 +53,7 @@ class Planner:
         return [self._batch(part) for part in failures + fused + others]
 
     def _fuse(self, traits: np.ndarray) -> list[np.ndarray]:
-        return fuse(traits, self._tuning.fusion_threshold) if len(traits) else []
+        return fuse(traits, self._tuning.fusion_threshold)
 
     def _plan(self, vector: bytes) -> tuple[np.ndarray, list[Batch]]:
         bits, batches = set_bits(vector), []

@@ -53,6 +53,10 @@ class Autotune:
         self._log_path = settings.autotune_log
         self._write("w", ",".join([*Tuning._fields, "bytes_per_second", "kept"]))
 
+    @property
+    def is_done(self) -> bool:
+        return self._tuner.best is not None
+
     def observe(self, runs: list[Run], controller: Controller) -> None:
         tuner = self._tuner
         for batch, _ in runs:

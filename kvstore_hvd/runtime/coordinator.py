@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from kvstore_hvd._native import Cycle, Queue
+from kvstore_hvd._native import Cycle, Queue, Replays
 from kvstore_hvd.backends import nccl
 from kvstore_hvd.backends.cores import has_a_spare_core
 from kvstore_hvd.backends.group import Group
@@ -37,8 +37,11 @@ class Coordinator:
         window = host.open(world)
         self.route = _describe_route(world, bool(window))
         self._plane = ControlPlane(world, window, settings.two_stage_loop)
-        self.cycle = Cycle(self.queue, self._plane.stages)
-        self.executor = Executor(world, settings, self.queue, self.cycle, host, timeline, spaces)
+        self._replays = Replays()
+        self.cycle = Cycle(self.queue, self._replays, self._plane.stages)
+        self.executor = Executor(
+            world, settings, self.queue, self.cycle, self._replays, host, timeline, spaces
+        )
         rules = Rules(
             world.size,
             settings.cache_capacity,
@@ -56,11 +59,14 @@ class Coordinator:
             self.controller,
             self.queue,
             self.cycle,
+            self._replays,
             negotiate=self._plane.negotiate,
             execute=self._execute,
-            mark_round=self._mark_round,
+            before_round=self._before_round,
             on_failed_space=spaces.on_failed,
         )
+        timeline.on_switch.append(self._allow_replay)
+        self._allow_replay()
 
     def start(self, core: int | None, end_job: Callable[[str], None]) -> None:
         self._thread = threading.Thread(
@@ -95,8 +101,16 @@ class Coordinator:
         self.executor.run(runs, then_idle)
         if self._autotune and runs:
             self._autotune.observe(runs, self.controller)
+            if self._autotune.is_done:
+                self._autotune = None
+                self._allow_replay()
 
-    def _mark_round(self) -> None:
+    def _allow_replay(self) -> None:
+        """The timeline and the autotuner must see every batch."""
+        self._replays.enable(not (self._timeline.recording or self._autotune or self.loop.leaving))
+
+    def _before_round(self) -> None:
+        self.executor.history.keep_replayed()
         if self._timeline.marks_cycles:
             self._timeline.mark_cycle()
 

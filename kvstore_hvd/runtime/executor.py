@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, count
 
-from kvstore_hvd._native import Cycle, Queue, Transfer
+from kvstore_hvd._native import Cycle, Queue, Replays, Transfer
 from kvstore_hvd.backends.base import Backend, Work
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host import HostBackend
 from kvstore_hvd.backends.nccl import NcclBackend
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.controller import Run
-from kvstore_hvd.control.names import describe_name
+from kvstore_hvd.control.fusion import traits_of
 from kvstore_hvd.control.operation import CPU, RAGGED, Kind
+from kvstore_hvd.runtime.history import History
 from kvstore_hvd.runtime.reply import Reply
 from kvstore_hvd.runtime.spaces import Spaces
 from kvstore_hvd.runtime.timeline import Timeline
 from kvstore_hvd.settings import Settings
-
-_RECENT_BATCHES = 6
 
 
 class Executor:
@@ -33,28 +31,28 @@ class Executor:
         settings: Settings,
         queue: Queue,
         cycle: Cycle,
+        replays: Replays,
         host: HostBackend,
         timeline: Timeline,
         spaces: Spaces,
     ) -> None:
-        self._bytes = self.batches = 0
-        self.batches_begun = 0  # also those that move no tensors
+        self.history = History(replays)
         self.used_gpus = False
         self._world = world
         self._queue = queue
         self._cycle = cycle
+        self._replays = replays
         self._host = host
         self._backends: list[Backend] = [host, NcclBackend(settings)]
         self._timeline = timeline
         self._spaces = spaces
         self._groups = {world.id: world}
-        self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
         self._replies: dict[int, Reply] = {}  # by the tag of a use that has not run
         self._tags = count(1)
 
     @property
     def bytes(self) -> int:
-        return self._bytes - self._host.spared_bytes
+        return self.history.bytes - self._host.spared_bytes
 
     @contextmanager
     def expecting(self, reply: Reply) -> Iterator[int]:
@@ -69,30 +67,31 @@ class Executor:
 
     def run(self, runs: list[Run], then_idle: bool) -> None:
         agreed_at = time.monotonic() if self._timeline.recording else None
-        self.batches_begun += len(runs)
         for batch, ring in runs:
-            self._recent.append(batch)
+            self.history.add(batch)
             standing_in = batch.absent >> self._world.position & 1
             transfer = self._stand_in(batch) if standing_in else self._queue.take(batch.bits or batch.names)
             if batch.error or not batch.operation.kind.moves_tensors:
                 self._cycle.flush()
                 self._conclude(batch, transfer)
                 continue
-            self._bytes += batch.nbytes
-            self.batches += 1
             if batch.operation.kind in RAGGED and not standing_in:
                 self._allocate_outputs(batch, transfer)
-            if plan := self._host.native_plan(batch):
+            self.used_gpus |= bool(batch.devices)
+            group = self._groups[batch.process_set]
+            backend = next(backend for backend in self._backends if backend.accepts(batch))
+            if plan := backend.native_plan(batch, group):
                 if agreed_at is not None:
                     self._timeline.follow(batch, transfer, agreed_at)
-                self._cycle.defer(plan, transfer)
+                elif batch.bits and not standing_in and batch.operation.kind not in RAGGED:
+                    self._replays.remember(batch.bits, traits_of(batch.entries).tobytes(), plan)
+                    self.history.name_bits(batch)
+                self._cycle.start(plan, transfer, batch.entries[0].priority, batch.nbytes)
                 continue
             self._cycle.flush()
-            self.used_gpus |= bool(batch.devices)
             report = None if agreed_at is None else self._timeline.reporter(batch, transfer, ring, agreed_at)
-            backend = next(backend for backend in self._backends if backend.accepts(batch))
             spin = self._queue.spin_for_events if then_idle and batch is runs[-1][0] else None
-            backend.run(Work(batch, self._groups[batch.process_set], transfer, ring, report, spin))
+            backend.run(Work(batch, group, transfer, ring, report, spin))
 
     def _stand_in(self, batch: Batch) -> Transfer:
         devices = batch.devices[self._groups[batch.process_set].position] if batch.devices else (CPU,)
@@ -144,6 +143,7 @@ class Executor:
 
     def close(self) -> None:
         self._cycle.drain()
+        self._replays.reset(0)
         while self._groups:
             self._release(self._groups.popitem()[1])
         for backend in self._backends:
@@ -151,15 +151,3 @@ class Executor:
 
     def fault(self) -> str:
         return next(filter(None, (backend.fault() for backend in self._backends)), "")
-
-    def recent(self) -> list[str]:
-        lines = []
-        for batch in self._recent.copy():
-            first, others = batch.entries[0], len(batch.entries) - 1
-            what = describe_name(first.name, first.operation.label) + (
-                f" and {others} more" if others else ""
-            )
-            lines.append(
-                f"{first.operation.kind} of {what}, {'failed' if batch.error else f'{batch.nbytes} bytes'}"
-            )
-        return lines

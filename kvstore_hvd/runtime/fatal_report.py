@@ -154,7 +154,7 @@ class FatalReport:
         if blamed or ledger.has_failures:
             self._fetch_wanted.set()
         fetching = self._fetch_wanted.is_set() and self._fetcher.is_alive()
-        recent = self._coordinators[0].executor.recent()
+        recent = self._coordinators[0].executor.history.recent()
         return _Answer(recent, self._own, self._asks, ledger.operator_errors(blamed), fetching)
 
     def _hear_cause(self, _writer: int, cause: str) -> None:

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from kvstore_hvd._native import Cycle, Queue
+from kvstore_hvd._native import Cycle, Queue, Replays
 from kvstore_hvd.control.batch import Failure
 from kvstore_hvd.control.controller import Controller, Run
 from kvstore_hvd.control.messages import Decision, Report
@@ -20,27 +20,31 @@ class RoundLoop:
         controller: Controller,
         queue: Queue,
         cycle: Cycle,
+        replays: Replays,
         *,
         negotiate: Callable[[Report, Callable[[Report], Decision]], Decision],
         execute: Callable[[list[Run], bool], None],
-        mark_round: Callable[[], None],
+        before_round: Callable[[], None],
         on_failed_space: Callable[[bytes, Failure], None],
         warn: Callable[[str], None] = logger.warning,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`execute` gets the agreed batches, and whether the loop will be idle after them.
 
+        `before_round` is called before the result of a round is followed, unless the round was replayed.
         `on_failed_space` is called on the members of a name space before any operation ends with its failure.
         """
         self.leaving = False
         self.failed_spaces = controller.failed_spaces
         self._controller, self.queue, self._cycle = controller, queue, cycle
-        self._negotiate, self._execute, self._mark_round = negotiate, execute, mark_round
+        self._replays = replays
+        self._negotiate, self._execute, self._before_round = negotiate, execute, before_round
         self._warn, self._clock = warn, clock
         self._on_failed_space = on_failed_space
         self._failing: deque[tuple[bytes, str]] = deque()  # for the controller, which only this thread calls
         self._is_summoned = False
         self._apply_batching()
+        replays.reset(controller.tuning.fusion_threshold)
 
     def fail_space(self, space: bytes, message: str) -> None:
         """Any thread may call. No use that is submitted afterwards is offered in a round."""
@@ -73,6 +77,7 @@ class RoundLoop:
         """Wait for a reason to hold a round, and give its result, or None if there was no reason."""
         controller, cycle = self._controller, self._cycle
         if self.leaving:
+            self._replays.enable(False)
             controller.leave(name for name, *_ in self.queue.outstanding())
         is_due = controller.has_news or self._is_summoned
         if not is_due and (patience := controller.patience(self._clock())):
@@ -95,7 +100,9 @@ class RoundLoop:
     def follow(self, agreed: bytes) -> None:
         """Run what a round agreed, and negotiate if any rank has news."""
         controller = self._controller
-        self._mark_round()
+        self._before_round()
+        if last_uses := self._replays.take_last_uses():
+            controller.on_replayed(last_uses)
         runs, has_news = controller.on_round(agreed)
         self._execute(runs, not has_news)
         if not has_news:
@@ -104,7 +111,10 @@ class RoundLoop:
         decision = self._negotiate(controller.report(), controller.decide)
         if decision.warning and controller.rank == 0:
             self._warn(decision.warning)
+        evictions = controller.evictions
         runs = controller.apply(decision)
+        if decision.tuning or controller.evictions != evictions:
+            self._replays.reset(controller.tuning.fusion_threshold)
         for space in decision.failed_spaces:
             if failure := controller.failed_spaces.get(space):
                 self._on_failed_space(space, failure)

@@ -122,6 +122,7 @@ class Runtime:
 
     def stats(self) -> dict[str, Any]:
         controller, executor = self.main.controller, self.main.executor
+        hits = controller.hits + executor.history.replayed_entries
         answers = self.mail.ask_all("lateness", None, _STATS_SECONDS)
         # Each rank learns how late it was only in the next round, so the last one is settled here.
         longest: dict[int, float] = {}
@@ -137,8 +138,8 @@ class Runtime:
             **self.summary.figures(),
             "slowest_rank": max(late, key=late.__getitem__) if any(late.values()) else None,
             "bytes": executor.bytes,
-            "batches": executor.batches,
-            "cache_hit_rate": controller.hits / max(controller.hits + controller.misses, 1),
+            "batches": executor.history.batches,
+            "cache_hit_rate": hits / max(hits + controller.misses, 1),
             "kept_waiting_seconds": [late.get(rank, math.nan) for rank in range(self.size)],
         }
 

@@ -89,7 +89,7 @@ class StallCheck:
         return dict(self._coordinators[0].controller.sets)
 
     def _count_batches(self) -> int:
-        return sum(coordinator.executor.batches_begun for coordinator in self._coordinators)
+        return sum(coordinator.executor.history.batches_begun for coordinator in self._coordinators)
 
     def _waiting(self) -> list[Waiting]:
         waiting = []
@@ -109,7 +109,7 @@ class StallCheck:
             waiting=self._waiting(),
             stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else "  (it has ended)",
             activity=threads.look(),
-            recent=self._coordinators[0].executor.recent(),
+            recent=self._coordinators[0].executor.history.recent(),
             running=max(coordinator.queue.running_for() for coordinator in self._coordinators),
             batches=self._count_batches(),
             idle=time.monotonic() - self._batches_at,

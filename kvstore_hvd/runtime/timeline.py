@@ -70,6 +70,7 @@ class Timeline:
 
     def __init__(self, mail: Mail, wall_clock_origin: float) -> None:
         self.recording = self.marks_cycles = False
+        self.on_switch: list[Callable[[], None]] = []
         self._mail = mail
         self._origin = wall_clock_origin - time.time() + time.monotonic()
         self._records: deque[_Record] = deque()
@@ -110,6 +111,8 @@ class Timeline:
         self.flush()
         self._track_ends = {}
         self.recording, self.marks_cycles = recording, mark_cycles
+        for observer in self.on_switch:
+            observer()
 
     def mark_cycle(self) -> None:
         if self._mail.rank == 0:

@@ -64,18 +64,33 @@ std::optional<Cycle::Words> Cycle::advance(const Words& offer, size_t header_wor
     work_before_round();
     const bool slicing = !sliced_.empty();
     // A rank with anything pending keeps holding rounds, or two that submit in opposite orders deadlock.
+    double wait = patience;
     if (must_attend_rounds || queue_->has_offers()) {
       const double pause = std::clamp((now() - eventful_at_) * kPauseShareOfLull, kShortestPause, kLongestPause);
-      patience = std::min(patience, was_eventful_ ? 0 : pause);
+      wait = std::min(patience, was_eventful_ ? 0 : pause);
     }
-    const Queue::News news = queue_->await_news(slicing ? 0 : patience);
+    const Queue::News news = queue_->await_news(slicing ? 0 : wait);
     if (news.needs_python || !(slicing || must_attend_rounds || queue_->has_offers())) return std::nullopt;
     was_eventful_ = news.new_offers || slicing;
     Words agreed = hold_round(offer, header_words);
+    if (replay(agreed, header_words)) continue;
     // Between two slices most rounds agree on nothing, and Python need not hear of those.
     const bool is_empty = header_words == 1 && agreed[0] != 0 && !has_bits(agreed, header_words);
     if (!slicing || !is_empty) return agreed;
   }
+}
+
+bool Cycle::replay(const Words& agreed, size_t header_words) {
+  std::vector<Replays::Batch> batches;
+  const bool is_quiet = header_words == 1 && agreed[0] != 0;
+  if (!is_quiet || !replays_->find(agreed.data() + 1, agreed.size() - 1, batches)) return false;
+  for (const Replays::Batch& batch : batches) {
+    auto transfer = std::make_shared<Transfer>(queue_, queue_->take(batch.bits));
+    transfer->priority = batch.priority;
+    transfer->batch_bytes = batch.bytes;
+    batch.replay->start(*this, std::move(transfer));
+  }
+  return true;
 }
 
 Cycle::Words Cycle::round(Words offer, size_t header_words) {

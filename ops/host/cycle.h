@@ -1,11 +1,12 @@
-// Everything that the coordinator thread waits for between two of its decisions: the batches of the
-// last round, news from the queue, and the next round. Joined, they cost one acquisition of the GIL.
+// The coordinator's native loop: it runs the last round's batches, waits for news from the queue, and holds the
+// next round. It returns to Python only for a negotiation, or for a batch that has no plan yet.
 #pragma once
 
 #include <map>
 #include <optional>
 
 #include "host/job.h"
+#include "host/replays.h"
 
 namespace hvd {
 
@@ -22,8 +23,8 @@ class Cycle {
   };
   using Words = std::vector<uint64_t>;
 
-  Cycle(std::shared_ptr<Queue> queue, std::vector<Stage> stages)
-      : queue_(std::move(queue)), stages_(std::move(stages)) {}
+  Cycle(std::shared_ptr<Queue> queue, std::shared_ptr<Replays> replays, std::vector<Stage> stages)
+      : queue_(std::move(queue)), replays_(std::move(replays)), stages_(std::move(stages)) {}
 
   // A sliced job runs one slice after each round, unless one of higher priority does. Any other runs in the
   // next flush. The ranks do both in step, as the rounds' results alone decide.
@@ -40,17 +41,29 @@ class Cycle {
 
  private:
   void work_before_round();
+  bool replay(const Words& agreed, size_t header_words);
   Words hold_round(Words offer, size_t header_words);
 
   std::shared_ptr<Queue> queue_;
+  std::shared_ptr<Replays> replays_;
   std::vector<Stage> stages_;
   std::vector<Job> jobs_;
-  std::multimap<int, Job, std::greater<>> sliced_;  // by priority, and then the oldest first
+  std::multimap<int64_t, Job, std::greater<>> sliced_;  // by priority, and then the oldest first
   bool slice_is_due_ = false;
   double eventful_at_ = 0;
   bool was_eventful_ = false;
   std::mutex lateness_mutex_;
   Lateness lateness_;
+};
+
+class HostReplay final : public Replay {
+ public:
+  explicit HostReplay(Plan plan) : plan_(std::make_shared<Plan>(std::move(plan))) {}
+  void start(Cycle& cycle, std::shared_ptr<Transfer> transfer) override { cycle.defer({plan_, std::move(transfer)}); }
+  bool fits_its_class() const override { return plan_->kind == Plan::Kind::kAllreduce; }
+
+ private:
+  std::shared_ptr<const Plan> plan_;
 };
 
 }  // namespace hvd

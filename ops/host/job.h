@@ -15,8 +15,7 @@ struct Plan {
   std::shared_ptr<Route> route;
   Kind kind;
   std::vector<Recipe> recipes;
-  int priority;
-  size_t slice_bytes;  // 0: it runs at once, as a whole
+  size_t slice_bytes;  // a longer batch is sliced; 0: none is
   Members members;
   ShareSizes sizes;
 };
@@ -26,8 +25,8 @@ class Job {
   Job(std::shared_ptr<const Plan> plan, std::shared_ptr<Transfer> transfer)
       : plan_(std::move(plan)), transfer_(std::move(transfer)) {}
 
-  int priority() const { return plan_->priority; }
-  bool is_sliced() const { return plan_->slice_bytes > 0; }
+  int64_t priority() const { return transfer_->priority; }
+  bool is_sliced() const { return plan_->slice_bytes > 0 && size_t(transfer_->batch_bytes) > plan_->slice_bytes; }
 
   // Runs the next slice. Returns whether the transfer is finished.
   bool advance() {

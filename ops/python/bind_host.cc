@@ -1,4 +1,4 @@
-// Python's view of the host loops, windows, routes and rounds. kvstore_hvd/_native.pyi documents it.
+// Python's view of the host loops, windows, routes and plans. kvstore_hvd/_native.pyi documents it.
 #include "host/cycle.h"
 #include "python/python.h"
 
@@ -133,88 +133,19 @@ PyObject* allreduce(PyObject* self, PyObject* arguments) {
 PyMethodDef methods[] = {HVD_METHOD(allreduce), {}};
 }  // namespace route
 
-namespace plan {
-PyObject* create(PyObject*, PyObject* arguments) {
+PyObject* host_plan(PyObject*, PyObject* arguments) {
   PyObject *route, *recipes, *order, *sizes;
-  int kind, priority;
+  int kind;
   Py_ssize_t slice_bytes, own;
-  parse(arguments, "OiOinOnO", &route, &kind, &recipes, &priority, &slice_bytes, &order, &own, &sizes);
+  parse(arguments, "OiOnOnO", &route, &kind, &recipes, &slice_bytes, &order, &own, &sizes);
   const Members members{from_sequence(order, [](PyObject* member) { return size_t(integer(member)); }), size_t(own)};
-  return Class<Plan>::wrap(std::make_shared<Plan>(
-      Plan{Class<Route>::get(route), Plan::Kind(kind), recipes_of(recipes), priority, size_t(slice_bytes), members,
+  return Class<Replay>::wrap(std::make_shared<HostReplay>(
+      Plan{Class<Route>::get(route), Plan::Kind(kind), recipes_of(recipes), size_t(slice_bytes), members,
            from_sequence(sizes, [](PyObject* row) { return from_sequence(row, integer); })}));
 }
 
-PyMethodDef methods[] = {{}};
-}  // namespace plan
-
-namespace cycle {
-Cycle& of(PyObject* self) { return *Class<Cycle>::get(self); }
-
-PyObject* create(PyObject*, PyObject* arguments) {
-  PyObject *queue, *stages;
-  parse(arguments, "OO", &queue, &stages);
-  const auto stage_of = [](PyObject* stage) {
-    return PyLong_Check(stage) ? Cycle::Stage{nullptr, mpi_handle(stage)} : Cycle::Stage{Class<Window>::get(stage), 0};
-  };
-  return Class<Cycle>::wrap(std::make_shared<Cycle>(Class<Queue>::get(queue), from_sequence(stages, stage_of)));
-}
-
-PyObject* defer(PyObject* self, PyObject* arguments) {
-  PyObject *plan, *transfer;
-  parse(arguments, "OO", &plan, &transfer);
-  of(self).defer({Class<Plan>::get(plan), Class<Transfer>::get(transfer)});
-  return none();
-}
-
-PyObject* drain(PyObject* self, PyObject*) {
-  without_gil([&] { of(self).drain(); });
-  return none();
-}
-
-PyObject* flush(PyObject* self, PyObject*) {
-  if (of(self).has_deferred()) without_gil([&] { of(self).flush(); });
-  return none();
-}
-
-Cycle::Words joined(PyObject* header, PyObject* standing) {
-  Cycle::Words offer = from_bytes<uint64_t>(header);
-  const Cycle::Words bits = from_bytes<uint64_t>(standing);
-  offer.insert(offer.end(), bits.begin(), bits.end());
-  return offer;
-}
-
-PyObject* advance(PyObject* self, PyObject* arguments) {
-  PyObject *header, *standing;
-  double patience;
-  int must_attend_rounds;
-  parse(arguments, "SSdp", &header, &standing, &patience, &must_attend_rounds);
-  Cycle::Words offer = joined(header, standing);
-  const size_t header_words = view(header).size() / sizeof(uint64_t);
-  const auto agreed =
-      without_gil([&] { return of(self).advance(offer, header_words, patience, must_attend_rounds); });
-  return agreed ? to_bytes(*agreed) : none();
-}
-
-PyObject* round(PyObject* self, PyObject* arguments) {
-  PyObject *header, *standing;
-  parse(arguments, "SS", &header, &standing);
-  Cycle::Words offer = joined(header, standing);
-  const size_t header_words = view(header).size() / sizeof(uint64_t);
-  return to_bytes(without_gil([&] { return of(self).round(std::move(offer), header_words); }));
-}
-
-PyObject* lateness(PyObject* self, PyObject*) {
-  const Cycle::Lateness late = of(self).lateness();
-  return Py_BuildValue("dKdd", late.earlier, (unsigned long long)late.rounds, late.spent, late.waited);
-}
-
-PyMethodDef methods[] = {HVD_METHOD(defer), HVD_METHOD(flush),    HVD_METHOD(advance),
-                         HVD_METHOD(round), HVD_METHOD(lateness), HVD_METHOD(drain), {}};
-}  // namespace cycle
-
 PyMethodDef functions[] = {HVD_METHOD(bind_mpi), HVD_METHOD(await_request), HVD_METHOD(use_simd),
-                           HVD_METHOD(combine),  HVD_METHOD(convert),       {}};
+                           HVD_METHOD(combine),  HVD_METHOD(convert),       HVD_METHOD(host_plan), {}};
 
 }  // namespace
 
@@ -222,8 +153,6 @@ void add_host(PyObject* module) {
   hvd::use_simd(true);
   Class<Window>::add<window::create>(module, "kvstore_hvd._native.Window", window::methods);
   Class<Route>::add<route::create>(module, "kvstore_hvd._native.Route", route::methods);
-  Class<Plan>::add<plan::create>(module, "kvstore_hvd._native.Plan", plan::methods);
-  Class<Cycle>::add<cycle::create>(module, "kvstore_hvd._native.Cycle", cycle::methods);
   require(PyModule_AddFunctions(module, functions) == 0);
 }
 

@@ -9,6 +9,7 @@ PyMODINIT_FUNC PyInit__native() {
     add_arrays(module);
     add_queue(module);
     add_host(module);
+    add_rounds(module);
     add_process(module);
     add_batch_norm(module);
     add_gpu(module);

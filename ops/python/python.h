@@ -184,6 +184,7 @@ class Class {
 void add_arrays(PyObject* module);
 void add_queue(PyObject* module);
 void add_host(PyObject* module);
+void add_rounds(PyObject* module);
 void add_process(PyObject* module);
 void add_batch_norm(PyObject* module);
 void add_gpu(PyObject* module);

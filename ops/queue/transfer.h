@@ -52,6 +52,7 @@ class Transfer {
 
   std::vector<Row> rows;
   std::vector<std::shared_ptr<Use>> uses;
+  int64_t priority = 0, batch_bytes = 0;  // as the ranks have agreed
   Phases phases;                        // of the host's back end
   std::atomic<double> finished_at{0};
 

@@ -18,9 +18,9 @@ test_even_hosts_under_mpich = Suite(EVERY_MODE, hosts=(2, 2), share=0)
 test_even_hosts_under_openmpi = Suite(EVERY_MODE, hosts=(2, 2), mpi="openmpi", share=0)
 test_uneven_hosts_under_mpich = Suite(EVERY_MODE, hosts=(3, 1), share=0)
 test_uneven_hosts_under_openmpi = Suite(EVERY_MODE, hosts=(3, 1), mpi="openmpi")
-test_slices_on_two_ranks = Suite(["test_slices.py"], 2, share=0)
+test_slices_on_two_ranks = Suite(["test_slices.py", "test_replay.py"], 2, share=0)
 test_slices_on_three_ranks = Suite(["test_slices.py"], 3, share=0)
-test_slices_across_hosts = Suite(["test_slices.py"], hosts=(2, 1))
+test_slices_across_hosts = Suite(["test_slices.py", "test_replay.py"], hosts=(2, 1))
 test_collectives_across_hosts = Suite(
     COLLECTIVES, hosts=(2, 2), share=0, env={"HOROVOD_HIERARCHICAL_ALLGATHER": 1}
 )

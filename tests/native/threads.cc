@@ -58,7 +58,7 @@ void call(Queue& queue, int caller, int rank, int size) {
 
 // The Python coordinator's part, with a key's number as its cache bit. A key's first use is a miss.
 void coordinate(const std::shared_ptr<Queue>& queue, Cycle& cycle, const std::shared_ptr<Route>& route) {
-  const auto plan = std::make_shared<Plan>(Plan{route, Plan::Kind::kAllreduce, {kSum}, 0, 2 * kSlotBytes});
+  const auto plan = std::make_shared<Plan>(Plan{route, Plan::Kind::kAllreduce, {kSum}, 2 * kSlotBytes});
   uint64_t missed = 0;
   for (int left = 2 * kKeys * kSteps; left > 0;) {
     auto agreed = cycle.advance({missed, 0}, 1, 1, true);
@@ -77,7 +77,9 @@ void coordinate(const std::shared_ptr<Queue>& queue, Cycle& cycle, const std::sh
     }
     missed &= ~(*agreed)[0];
     for (const auto& uses : {queue->take(bits), queue->take(names)}) {
-      if (!uses.empty()) cycle.defer({plan, std::make_shared<Transfer>(queue, uses)});
+      const auto transfer = std::make_shared<Transfer>(queue, uses);
+      for (const auto& use : uses) transfer->batch_bytes += use->bytes;
+      if (!uses.empty()) cycle.defer({plan, transfer});
       left -= int(uses.size());
     }
   }
@@ -91,7 +93,7 @@ void run_rank(char* memory, int rank, int size) {
   std::iota(peers.begin(), peers.end(), 0);
   const Tier host{window, 0, peers, size_t(rank), size_t(size)};
   const auto route = std::make_shared<Route>(std::vector{host}, std::vector{std::pair{Step::kAllreduce, size_t(0)}}, 0, 0);
-  Cycle cycle(queue, {{window, 0}});
+  Cycle cycle(queue, std::make_shared<Replays>(), {{window, 0}});
   queue->set_batching(200e-6, 1 << 20);
 
   std::atomic<bool> ended{false};

@@ -132,7 +132,8 @@ def test_all_ranks_retune_at_one_point_and_what_the_user_set_stays(world, folder
 
     with initialized(QUICK_TUNING | {variable: value, "HOROVOD_AUTOTUNE_LOG": folder / "tuning.csv"}):
         main = session.current().main
-        with mock.patch.object(Executor, "run", spy):
+        main._replays.enable(False)  # or the spy would miss batches
+        with mock.patch.object(Executor, "run", spy), mock.patch.object(main, "_allow_replay"):
             for _ in range(60):
                 step("abcdef")
     assert world.allgather(history) == [history] * world.size

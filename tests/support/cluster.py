@@ -5,7 +5,7 @@ import operator
 import pickle
 from typing import NamedTuple
 
-from kvstore_hvd._native import Cycle, Queue
+from kvstore_hvd._native import Cycle, Queue, Replays
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.controller import Controller, Rules
 from kvstore_hvd.control.messages import Report, Tuning
@@ -44,7 +44,7 @@ class LoneCycle:
     """A cycle that never sleeps and has no peers, so the result of its round is its own offer."""
 
     def __init__(self, queue):
-        self._cycle = Cycle(queue, [])
+        self._cycle = Cycle(queue, Replays(), [])
         self.round, self.flush = self._cycle.round, self._cycle.flush
 
     def advance(self, header, standing, _patience, must_attend_rounds):
@@ -65,9 +65,10 @@ class Rank:
             self.controller,
             self.queue,
             LoneCycle(self.queue),
+            Replays(),
             negotiate=negotiate,
             execute=lambda runs, _then_idle: self.run(runs),
-            mark_round=lambda: None,
+            before_round=lambda: None,
             on_failed_space=lambda space, failure: self.failed_spaces.append((space, failure.message)),
             warn=self.warnings.append,
             clock=lambda: self._now,
