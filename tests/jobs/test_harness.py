@@ -2,11 +2,14 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
 from support.hosts import MODES, Hosts, namespaces_work
 from support.jobs import run_job, start_job
+from support.links import Links, Throttle
 
 USABLE_MODES = MODES if namespaces_work() else ("loopback",)
 
@@ -49,6 +52,36 @@ time.sleep(100)
         (tmp_path / "cut").touch()
         job.wait_until(lambda: len(os.listdir(tmp_path)) == len(expected), "write its files")
     assert sorted(os.listdir(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("mode", USABLE_MODES)
+def test_each_host_keeps_to_its_cores(mode):
+    cores = [[min(os.sched_getaffinity(0))], [max(os.sched_getaffinity(0))]]
+    code = "import os; print(f\"{os.environ['KVSTORE_TEST_HOST']} on {sorted(os.sched_getaffinity(0))}\")"
+    with Hosts((1, 1), mode, cores=cores) as hosts:
+        job = run_job(["-c", code], hosts=hosts)
+    assert all(f"{name} on {own}" in job.output for name, own in zip(hosts.names, cores)), job.output
+
+
+if namespaces_work():
+
+    def test_links_count_bytes_and_what_a_throttle_drops():
+        with Hosts((1, 1), mtu=9000) as hosts:
+            links, (sender, _) = Links(hosts), hosts.links()[1]
+            send = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(bytes(8000), ({!r}, 9))"
+
+            def counts_under(throttle):
+                links.throttle(throttle)
+                before = links.counters()
+                command = [*sender.enter, sys.executable, "-c", send.format(hosts.names[1])]
+                subprocess.run(command, check=True, timeout=60)
+                return links.counters() - before
+
+            for throttle in (Throttle(1e9), None):
+                counts = counts_under(throttle)
+                assert 8000 < counts["bytes"] < 16000 and not counts["drops"]
+            counts = counts_under(Throttle(1e9, burst_kib=4))  # a larger packet can never pass
+            assert counts["bytes"] < 8000 and counts["drops"] == 1
 
 
 def test_leftovers_are_reported_and_then_removed():

@@ -15,11 +15,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from support.links import ADMIN_PATH, tool
+
 MODES = ("namespaces", "loopback")
 
 _SUBNET = "10.77.0"
 _SWITCH = f"{_SUBNET}.254"
-_ADMIN_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 
 # Like sshd, it starts from an almost empty environment, so a variable arrives only if MPI forwards it.
 _SSH = """#!/bin/sh
@@ -36,17 +37,13 @@ exec $enter env -i PATH="$PATH" HOME="$HOME" TMPDIR={directory}/$host \\
 """
 
 
-def _tool(name):
-    return shutil.which(name, path=_ADMIN_PATH) or name
-
-
 @functools.cache
 def namespaces_work():
     """Whether this user may make namespaces, bridges and virtual cables here."""
     script = "ip link add name switch type bridge && ip link add name one type veth peer name two"
-    probe = [_tool("unshare"), "--net", "--uts", "sh", "-c", f"nsenter --version && {script}"]
+    probe = [tool("unshare"), "--net", "--uts", "sh", "-c", f"nsenter --version && {script}"]
     try:
-        done = subprocess.run(probe, env={"PATH": _ADMIN_PATH}, capture_output=True, timeout=20)
+        done = subprocess.run(probe, env={"PATH": ADMIN_PATH}, capture_output=True, timeout=20)
     except FileNotFoundError:
         return False
     return done.returncode == 0
@@ -56,19 +53,24 @@ class _Namespace:
     def __init__(self, hostname):
         script = f"hostname {hostname} && echo ready && exec cat"
         self._holder = subprocess.Popen(
-            [_tool("unshare"), "--net", "--uts", "sh", "-c", script],
+            [tool("unshare"), "--net", "--uts", "sh", "-c", script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
         assert self._holder.stdout.readline() == b"ready\n", "could not make a network namespace"
         self.pid = self._holder.pid
-        self.enter = [_tool("nsenter"), "--target", str(self.pid), "--net", "--uts"]
+        self.enter = [tool("nsenter"), "--target", str(self.pid), "--net", "--uts"]
+
+    def batch(self, program, commands, *options):
+        """Run commands of `ip` or `tc` in here, and return what they print."""
+        command = [*self.enter, tool(program), *options, "-batch", "-"]
+        text = "".join(f"{each}\n" for each in commands)
+        return subprocess.run(
+            command, input=text, stdout=subprocess.PIPE, text=True, check=True, timeout=20
+        ).stdout
 
     def ip(self, *commands):
-        batch = "\n".join(commands) + "\n"
-        subprocess.run(
-            [*self.enter, _tool("ip"), "-batch", "-"], input=batch.encode(), check=True, timeout=20
-        )
+        self.batch("ip", commands)
 
     def close(self):
         self._holder.kill()
@@ -82,10 +84,13 @@ class Hosts:
     spec    "name:slots,...", for mpiexec or hvdrun -H
     enter   what goes before a launcher's command line, so that it can reach the hosts
     env     what goes into the launcher's environment
+
+    `cores` has, for each host, the cores that its processes may use. `mtu` is that of the namespaces' links.
     """
 
-    def __init__(self, slots, mode=None):
+    def __init__(self, slots, mode=None, *, cores=None, mtu=1500):
         self.slots = tuple(slots)
+        self._cores, self._mtu = cores, mtu
         self.mode = mode or ("namespaces" if namespaces_work() else "loopback")
         assert self.mode in MODES, f"mode is {mode!r}, not one of {MODES}"
         subnet = _SUBNET if self.mode == "namespaces" else "127.0.0"
@@ -113,6 +118,7 @@ class Hosts:
             "HYDRA_LAUNCHER_EXEC": str(self._directory / "ssh"),
             "HYDRA_IFACE": interface,
             "FI_TCP_IFACE": interface,
+            "OMPI_MCA_plm": "rsh",  # a machine may be set up never to launch on others
             "OMPI_MCA_btl_tcp_if_include": interface,
             "OMPI_MCA_oob_tcp_if_include": interface,
             "PRTE_MCA_prte_if_include": interface,
@@ -140,16 +146,24 @@ class Hosts:
                 if all(mark in variables for mark in marks):
                     os.kill(int(environ.parent.name), signal.SIGSTOP)
 
+    def links(self):
+        """Both ends of every cable, as (namespace, devices): the switch's ports first, then each host."""
+        ports = [f"port{index}" for index in range(len(self.names))]
+        return [
+            (self._namespaces[_SWITCH], ports),
+            *((self._namespaces[name], ["net0"]) for name in self.names),
+        ]
+
     def _wire(self):
         address = "address add {}/24 dev net0".format
-        up = ("link set dev lo up", "link set dev net0 up")
+        up = ("link set dev lo up", f"link set dev net0 mtu {self._mtu} up")
         switch = self._namespaces[_SWITCH] = _Namespace(_SWITCH)
         switch.ip("link add name net0 type bridge", address(_SWITCH), *up)
         for index, name in enumerate(self.names):
             host = self._namespaces[name] = _Namespace(name)
             switch.ip(
                 f"link add name port{index} type veth peer name net0 netns {host.pid}",
-                f"link set dev port{index} master net0 up",
+                f"link set dev port{index} mtu {self._mtu} master net0 up",
             )
             host.ip(address(name), *up)
         self.enter = switch.enter
@@ -162,9 +176,11 @@ class Hosts:
 
     def _write_ssh(self):
         cases = []
-        for name in self.names:
+        for index, name in enumerate(self.names):
             (self._directory / name).mkdir()
             enter = self._namespaces[name].enter if self._namespaces else []
+            if self._cores:
+                enter = [*enter, "taskset", "--cpu-list", ",".join(map(str, self._cores[index]))]
             cases.append(f"    {name}) enter='{' '.join(enter)}' ;;")
         ssh = self._directory / "ssh"
         ssh.write_text(_SSH.format(directory=shlex.quote(str(self._directory)), cases="\n".join(cases)))
