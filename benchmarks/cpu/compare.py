@@ -6,22 +6,35 @@ import argparse
 import itertools
 import json
 import os
-import re
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import report
-from turns import Contender, run_script, take_turn
+from turns import Contender, describe_machine, progress, run_script, take_turn
 from works import BETWEEN_HOSTS, TRAININGS
+
+from support.mpis import any_mpi
 
 Turn = tuple[str, Contender, list[str]]
 
 PLAIN_EXCHANGES = ["one", "many", "resnet"]
 STEPS = [name for name, work in TRAININGS.items() if not work.throttled]
 COMPARED = [*TRAININGS, "one", "many", "group", "resnet", "resnet16", "tcp"]
-ON_MANY_RANKS = [*STEPS[:4], "one", "resnet"]
+ON_MANY_RANKS = [*STEPS[:4], "resnet18", "one", "resnet"]
+SIDES = {
+    "store": report.STORE,
+    "api": report.API,
+    "sharded": report.SHARDED,
+    "checked": report.CHECKED,
+    "floor": report.FLOOR,
+    "passes": report.PASSES,
+    "alone": report.ALONE,
+    "horovod": report.HOROVOD,
+    "tuned": report.TUNED,
+    "dist_sync": "dist_sync",
+    "mpi4py": "mpi4py",
+}
 
 
 def horovod_settings(cycles: Sequence[str]) -> list[dict[str, str]]:
@@ -35,16 +48,13 @@ def horovod_settings(cycles: Sequence[str]) -> list[dict[str, str]]:
     ]
 
 
-def progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dict[str, str]]]:
     """What runs in each turn, and Horovod's best settings by work."""
-    mpi = "system" if options.horovod else "mpich"  # all sides use the same library
+    mpi = "system" if options.horovod else any_mpi()  # all sides use the same library
     store = Contender("store", mpi, ranks=options.ranks)
     works = options.works or (COMPARED if options.ranks == 2 else ON_MANY_RANKS)
     extras = ["busy", "many x10", "resnet x10"] * (works is COMPARED)
+    names = [SIDES[side] for side in options.sides]
     schedule = [
         (report.STORE, store, [work for work in works if work != "group"] + extras),
         (report.SHARDED, store._replace(env={"KVSTORE_HVD_SHARD_OPTIMIZER": "1"}), STEPS[:4]),
@@ -62,10 +72,12 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
     best = {}
     if options.horovod:
         horovod = store._replace(side="api", python=os.path.abspath(options.horovod))
-        tuned = [work for work in works if work != "throttled"]
+        tuned = [work for work in works if work not in ("throttled", "busy") and report.TUNED in names]
         if options.ranks == 2:
-            schedule.append((report.HOROVOD, horovod, [*tuned, *extras[:1]]))
-            best = tune_horovod(horovod, tuned)
+            schedule.append(
+                (report.HOROVOD, horovod, [*(work for work in COMPARED if work != "throttled"), "busy"])
+            )
+            best = tune_horovod(horovod, tuned) if tuned else {}
             for settings in {str(each): each for each in best.values()}.values():
                 schedule.append(
                     (report.TUNED, horovod._replace(env=settings), [w for w in tuned if best[w] == settings])
@@ -74,7 +86,8 @@ def schedule_for(options: argparse.Namespace) -> tuple[list[Turn], dict[str, dic
             schedule += [
                 (report.TUNED, horovod._replace(env=each), tuned) for each in horovod_settings(["0.1"])
             ]
-    return [(name, side, [w for w in some if w in [*works, *extras]]) for name, side, some in schedule], best
+    schedule = [(name, side, [w for w in some if w in [*works, *extras]]) for name, side, some in schedule]
+    return [(name, side, some) for name, side, some in schedule if some and name in names], best
 
 
 def tune_horovod(horovod: Contender, works: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -93,7 +106,8 @@ def main() -> None:
     )
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--works", nargs="+", choices=COMPARED)
+    parser.add_argument("--works", nargs="+", choices=[*COMPARED, "busy"])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="for cpu.json and cpu.svg")
     options = parser.parse_args()
 
@@ -107,9 +121,8 @@ def main() -> None:
                 values[turn:] = [min([value, *values[turn:]])]
     footprint = run_script(schedule[0][1], "footprint.py")[0] if "many x10" in seconds else {}
 
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     results = {
-        "machine": f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}",
+        "machine": describe_machine(),
         "ranks": options.ranks,
         "seconds": seconds,
         "tuned_horovod": best,
@@ -117,7 +130,7 @@ def main() -> None:
     }
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "cpu.json").write_text(json.dumps(results, indent=1))
-    if report.HOROVOD in seconds.get(STEPS[0], ()):
+    if {report.STORE, report.HOROVOD} <= set(seconds.get(STEPS[0], ())):
         (options.output / "cpu.svg").write_text(report.chart(seconds))
     print(report.tables(results))
 

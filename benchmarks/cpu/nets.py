@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mxnet.gluon import HybridBlock, nn
+from mxnet.gluon.model_zoo.vision import resnet18_v1
 
 
 def _chain(*blocks: Any) -> Any:
@@ -65,6 +66,7 @@ NETS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "wide": (lambda: _dense(784, *[1024] * 4), (32, 784)),
     "deep": (lambda: _dense(*[128] * 80), (32, 128)),
     "conv": (_conv, (8, 3, 32, 32)),
+    "resnet18": (lambda: resnet18_v1(classes=10), (16, 3, 32, 32)),
     "transformer": (_Transformer, (4, 32, 512)),
     "heavy head": (_heavy_head, (24, 64, 32, 32)),
 }

@@ -19,11 +19,11 @@ _EXCHANGES = ["one", "many", "group", "resnet", "resnet16", "busy", "tcp"]
 _PEERS = [HOROVOD, TUNED, "dist_sync", "mpi4py", FLOOR, ALONE, PASSES]
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _milliseconds(values: Sequence[float] | None) -> str:
+def milliseconds(values: Sequence[float] | None) -> str:
     if not values:
         return ""
     middle, low, high = (f"{float(f'{1000 * each(values):.3g}'):g}" for each in (median, min, max))
@@ -32,7 +32,7 @@ def _milliseconds(values: Sequence[float] | None) -> str:
 
 def _speedup(sides: Mapping[str, Sequence[float]], peer: str) -> float | None:
     """Of the slower of our two ways to make the calls. Where tuning has not helped, the defaults count."""
-    if peer not in sides:
+    if peer not in sides or not {STORE, API} & set(sides):
         return None
     ours = max(median(sides[name]) for name in (STORE, API) if name in sides)
     names = (TUNED, HOROVOD) if peer == TUNED else (peer,)
@@ -43,7 +43,7 @@ def _compared(seconds: Seconds, works: Sequence[str]) -> list[str]:
     works = [work for work in works if work in seconds]
     sides = [side for side in (STORE, API, SHARDED, *_PEERS) if any(side in seconds[work] for work in works)]
     peers = [side for side in sides if side in _PEERS]
-    times = [[TITLES[work], *(_milliseconds(seconds[work].get(side)) for side in sides)] for work in works]
+    times = [[TITLES[work], *(milliseconds(seconds[work].get(side)) for side in sides)] for work in works]
     ratios = [
         [
             TITLES[work],
@@ -51,7 +51,7 @@ def _compared(seconds: Seconds, works: Sequence[str]) -> list[str]:
         ]
         for work in works
     ]
-    return [_table(["work", *sides], times), _table(["work", *peers], ratios)] if works else []
+    return [table(["work", *sides], times), table(["work", *peers], ratios)] if works else []
 
 
 def _overlap(seconds: Seconds) -> list[str]:
@@ -59,12 +59,23 @@ def _overlap(seconds: Seconds) -> list[str]:
     for side, steps in seconds.get("throttled", {}).items():
         compute, exchange = (seconds[f"throttled, {part}"][side] for part in ("compute", "exchange"))
         ratio = median(step / max(others) for step, *others in zip(steps, compute, exchange))
-        rows.append([side, *map(_milliseconds, (compute, exchange, steps)), f"{ratio:.2f}"])
+        rows.append([side, *map(milliseconds, (compute, exchange, steps)), f"{ratio:.2f}"])
     return (
-        [_table([TITLES["throttled"], "compute", "exchange", "step", "over the longer"], rows)]
-        if rows
-        else []
+        [table([TITLES["throttled"], "compute", "exchange", "step", "over the longer"], rows)] if rows else []
     )
+
+
+def _overheads(seconds: Seconds) -> dict[str, float]:
+    """Our store's times over those that it would have if nothing were in its way."""
+    pairs = {
+        f"{TITLES[work]}: a step over its passes alone": (sides.get(STORE), sides.get(PASSES))
+        for work, sides in seconds.items()
+        if work in _STEPS
+    }
+    pairs["ResNet-50 with the main thread busy, over the same when idle"] = tuple(
+        seconds.get(work, {}).get(STORE) for work in ("busy", "resnet")
+    )
+    return {name: median(ours) / median(least) for name, (ours, least) in pairs.items() if ours and least}
 
 
 def tables(results: Mapping[str, Any]) -> str:
@@ -73,16 +84,17 @@ def tables(results: Mapping[str, Any]) -> str:
     for work, what in (("many", "tensors"), ("resnet", "bytes")) if others else ():
         growth = median(seconds[f"{work} x10"][STORE]) / median(seconds[work][STORE])
         others[f"time for ten times the {what}, as a multiple"] = growth
-    if checked := [sides for sides in seconds.values() if CHECKED in sides]:
+    if checked := [sides for sides in seconds.values() if CHECKED in sides and STORE in sides]:
         cost = max(median(sides[CHECKED]) / median(sides[STORE]) - 1 for sides in checked)
         others["one replica check, in steps"] = cost
+    others |= _overheads(seconds)
     heading = (
         f"{results['ranks']} ranks on {results['machine']}. Milliseconds are the median of the turns, "
         "and their range.\nRatios are each peer's time over the slower of our store and our Horovod API."
     )
     parts = [heading, *_compared(seconds, _STEPS), *_overlap(seconds), *_compared(seconds, _EXCHANGES)]
     if others:
-        parts.append(_table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()]))
+        parts.append(table(["kvstore_hvd", "measured"], [[name, f"{v:.2f}"] for name, v in others.items()]))
     return "\n\n".join(parts)
 
 

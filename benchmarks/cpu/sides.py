@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from typing import Any
 
 import mxnet as mx
 import numpy as np
+from plain_sides import BlockingMpi, Shapes, Side
 
 
 def as_numpy(array: Any) -> np.ndarray:
@@ -18,19 +20,13 @@ def as_numpy(array: Any) -> np.ndarray:
     return np.frombuffer(memory, array.dtype)
 
 
-class Side:
-    rank: int
-    size: int
-    sums = updates = True
-    is_ours = False
+class MxnetSide(Side):
+    def allocate(self, work: str, shapes: Shapes, dtype: str) -> None:
+        self.arrays = [mx.nd.zeros(shape, dtype=dtype) for shape in shapes]
+        self.names = [f"{work} {index}" for index in range(len(shapes))]
 
-    def adopt(self, work: str, arrays: list[Any]) -> None:
-        self.arrays = arrays
-        self.names = [f"{work} {index}" for index in range(len(arrays))]
-
-    def submit(self) -> None:
-        """One call for each tensor."""
-        raise NotImplementedError
+    def views(self) -> list[np.ndarray]:
+        return list(map(as_numpy, self.arrays))
 
     def wait(self) -> None:
         if len(self.arrays) == 1:
@@ -38,11 +34,8 @@ class Side:
         else:
             mx.nd.waitall()
 
-    def barrier(self) -> None:
-        raise NotImplementedError
 
-
-class HorovodApi(Side):
+class HorovodApi(MxnetSide):
     """Horovod itself, or kvstore_hvd standing in for it: that depends on the environment."""
 
     def __init__(self) -> None:
@@ -50,7 +43,11 @@ class HorovodApi(Side):
 
         hvd.init()
         self.hvd, self.rank, self.size = hvd, hvd.rank(), hvd.size()
-        self.is_ours = hvd.init.__module__.startswith("kvstore_hvd")
+        self._compression = hvd.Compression.none
+
+    def compress(self, params: dict[str, Any]) -> None:
+        """For the trainers that are made from now on."""
+        self._compression = getattr(self.hvd.Compression, params["type"])
 
     def submit(self) -> None:
         for name, array in zip(self.names, self.arrays):
@@ -64,15 +61,20 @@ class HorovodApi(Side):
 
     def trainer(self, params: Any, name: str, options: dict[str, float], batch: int) -> tuple[Any, int]:
         self.hvd.broadcast_parameters(params)
-        return self.hvd.DistributedTrainer(params, name, options), batch
+        return self.hvd.DistributedTrainer(params, name, options, compression=self._compression), batch
 
 
-class Store(Side):
-    kind, is_ours = "horovod", True
+class Store(MxnetSide):
+    kind = "horovod"
 
     def __init__(self) -> None:
         self.store = mx.kv.create(self.kind)
         self.rank, self.size = self.store.rank, self.store.num_workers
+
+    def compress(self, params: dict[str, Any]) -> None:
+        """Go on with a new store, which compresses so."""
+        self.store = mx.kv.create(self.kind)
+        self.store.set_gradient_compression(params)
 
     def submit(self) -> None:
         for name, array in zip(self.names, self.arrays):
@@ -88,35 +90,14 @@ class Store(Side):
 
 
 class DistSync(Store):
-    kind, is_ours = "dist_sync", False
+    kind = "dist_sync"
     _next_key = 100  # a Trainer's keys are integers from 0, and a store cannot mix in strings
 
-    def adopt(self, work: str, arrays: list[Any]) -> None:
-        self.arrays = arrays
-        self.names = list(range(self._next_key, self._next_key + len(arrays)))
-        self._next_key += len(arrays)
-        self.store.init(self.names, arrays)
-
-
-class BlockingMpi(Side):
-    def __init__(self) -> None:
-        from mpi4py import MPI
-
-        self.mpi, self.world, self.rank = MPI, MPI.COMM_WORLD, MPI.COMM_WORLD.rank
-        self.size = self.world.size
-
-    def adopt(self, work: str, arrays: list[Any]) -> None:
-        self.views = list(map(as_numpy, arrays))
-
-    def submit(self) -> None:
-        for view in self.views:
-            self.world.Allreduce(self.mpi.IN_PLACE, view)
-
-    def wait(self) -> None:
-        """The calls have blocked."""
-
-    def barrier(self) -> None:
-        self.world.Barrier()
+    def allocate(self, work: str, shapes: Shapes, dtype: str) -> None:
+        super().allocate(work, shapes, dtype)
+        self.names = list(range(self._next_key, self._next_key + len(shapes)))
+        self._next_key += len(shapes)
+        self.store.init(self.names, self.arrays)
 
 
 class Floor(BlockingMpi):
@@ -124,9 +105,10 @@ class Floor(BlockingMpi):
 
     sums = False
 
-    def adopt(self, work: str, arrays: list[Any]) -> None:
+    def allocate(self, work: str, shapes: Shapes, dtype: str) -> None:
+        self.arrays = []
         # As one flat array, so that neither Python's loop nor NumPy's float16 is timed.
-        self.flat = np.ones(sum(as_numpy(array).nbytes for array in arrays) // 4, np.int32)
+        self.flat = np.ones(sum(map(math.prod, shapes)) * np.dtype(dtype).itemsize // 4, np.int32)
 
     def submit(self) -> None:
         self.flat += 1

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import subprocess
 import time
-from collections.abc import Callable
 
 import mxnet as mx
 from nets import NETS
-from sides import Side
+from overlap import time_overlap
+from plain_sides import Side
 from works import Training
+
+from support.links import Throttle, tool
 
 _WARM_UP = 4
 
@@ -32,6 +35,8 @@ class Run:
         self._loss.hybridize()
         self.trainer, self._batch = side.trainer(self.net.collect_params(), *work.optimizer, shape[0])
         self.losses: list[float] = []
+        self._trained = [param for param in self.net.collect_params().values() if param.grad_req != "null"]
+        self.gradient_bytes = 4 * sum(math.prod(param.shape) for param in self._trained)
 
     def step(self, update: bool = True) -> None:
         """As scripts do, it reads the loss."""
@@ -43,8 +48,13 @@ class Run:
             self.trainer.step(self._batch)
         self.losses.append(float(loss.asnumpy().mean()))
 
-    def seconds(self, step: Callable[[], object], steps: int) -> float:
-        """Of the mean step."""
+    def seconds(self, part: str, steps: int) -> float:
+        """Of the mean "step", or of its "compute" or "exchange" alone."""
+        step = {
+            "step": self.step,
+            "compute": lambda: self.step(update=False),
+            "exchange": lambda: (self.trainer.allreduce_grads(), mx.nd.waitall()),
+        }[part]
         mx.nd.waitall()
         self._side.barrier()
         start = time.perf_counter()
@@ -56,27 +66,22 @@ class Run:
     def digest(self) -> str:
         if self._side.updates and not min(self.losses[1:]) < self.losses[0]:
             raise SystemExit("training did not lower the loss")
-        trained = [param for param in self.net.collect_params().values() if param.grad_req != "null"]
-        return hashlib.sha256(b"".join(param.data().asnumpy().tobytes() for param in trained)).hexdigest()
+        weights = b"".join(param.data().asnumpy().tobytes() for param in self._trained)
+        return hashlib.sha256(weights).hexdigest()
 
 
 def time_training(side: Side, name: str, work: Training) -> tuple[dict[str, float], str]:
     """The seconds of a step, and a digest of the weights."""
     run = Run(side, work)
-    run.seconds(run.step, _WARM_UP)
+    run.seconds("step", _WARM_UP)
     if not work.throttled:
-        return {name: run.seconds(run.step, work.steps)}, run.digest()
-    compute = run.seconds(lambda: run.step(update=False), 3)
-    gradients = [param.grad() for param in run.net.collect_params().values()]
-    # Each host's one link is called net0, and lives in a network namespace of the benchmark's own.
-    rate = f"{round(8 * 4 * sum(each.size for each in gradients) / compute)}bit"
-    shaping = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "200ms"]
-    subprocess.run(["/usr/sbin/tc", "qdisc", "add", "dev", "net0", *shaping], check=True, timeout=10)
-    exchange = run.seconds(lambda: (run.trainer.allreduce_grads(), mx.nd.waitall()), 2)
-    # The first step has nothing to overlap with, and the last nothing to hide behind.
-    few, many = (run.seconds(run.step, steps) * steps for steps in (2, 2 + work.steps))
-    return {
-        name: (many - few) / work.steps,
-        f"{name}, compute": compute,
-        f"{name}, exchange": exchange,
-    }, run.digest()
+        return {name: run.seconds("step", work.steps)}, run.digest()
+
+    def throttle(seconds: float) -> None:
+        # Each host's one link is called net0, and lives in a network namespace of the benchmark's own.
+        command = Throttle(8 * run.gradient_bytes / seconds).command("net0")
+        subprocess.run([tool("tc"), *command.split()], check=True, timeout=10)
+
+    parts = time_overlap(run.seconds, throttle, work.steps)
+    step = parts.pop("step")
+    return {name: step, **{f"{name}, {part}": value for part, value in parts.items()}}, run.digest()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from works import BETWEEN_HOSTS
 
-from support.jobs import run_job
+from support.jobs import TESTS, RunningJob, start_job
 
 HERE = Path(__file__).resolve().parent
 _DEADLINE_SECONDS = 300
@@ -28,19 +28,41 @@ class Contender(NamedTuple):
     python: str = sys.executable
     env: Mapping[str, str] = {}
     ranks: int = 2
+    checkout: Path = TESTS.parent  # whose kvstore_hvd it runs
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else 'an unnamed CPU'}"
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def start_script(
+    contender: Contender, script: Path, *arguments: str, **options: Any
+) -> contextlib.AbstractContextManager[RunningJob]:
+    """The options are those of start_job."""
+    return start_job(
+        ["-c", _BECOME, contender.python, script, *arguments],
+        contender.ranks,
+        mpi=contender.mpi,
+        env={
+            "PYTHONPATH": os.pathsep.join(map(str, [contender.checkout, HERE, HERE.parent, TESTS])),
+            "CUDA_VISIBLE_DEVICES": "-1",  # beside a GPU, the hook would leave MXNet's bulking on
+            **contender.env,
+        },
+        **options,
+    )
 
 
 def run_script(contender: Contender, script: str, *arguments: str, hosts: Any = None) -> list[Any]:
     """What each rank reported."""
     with _parameter_server() if contender.side == "dist_sync" else contextlib.nullcontext({}) as server_env:
-        job = run_job(
-            ["-c", _BECOME, contender.python, HERE / script, *arguments],
-            contender.ranks,
-            mpi=contender.mpi,
-            hosts=hosts,
-            env={"PYTHONPATH": HERE.parent, **server_env, **contender.env},
-            deadline=_DEADLINE_SECONDS,
-        )
+        served = contender._replace(env={**server_env, **contender.env})
+        with start_script(served, HERE / script, *arguments, hosts=hosts, deadline=_DEADLINE_SECONDS) as each:
+            job = each.finish()
     if job.status != 0:
         raise SystemExit(f"{contender} failed:\n{job.output}")
     return [json.loads(text) for text in re.findall(r"^RESULT (.*)$", job.output, re.MULTILINE)]

@@ -52,6 +52,7 @@ TRAININGS = {
     "deep adam": Training("deep, Adam", "deep", _ADAM),
     "deep momentum": Training("deep, momentum", "deep", _MOMENTUM),
     "conv": Training("conv net, momentum", "conv", _MOMENTUM, steps=12),
+    "resnet18": Training("ResNet-18, momentum", "resnet18", _MOMENTUM, steps=5),
     "transformer": Training("transformer block, Adam", "transformer", _ADAM, steps=3),
     "mlp": Training("small MLP, plain SGD", "mlp", ("sgd", {"learning_rate": 0.05})),
     "throttled": Training("heavy head, throttled link", "heavy head", _MOMENTUM, steps=5, throttled=True),
