@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-def bind_mpi(isend: int, irecv: int, iallreduce: int, test: int, byte: int, band: int, /) -> None: ...
+def bind_mpi(isend: int, irecv: int, test: int, byte: int, /) -> None: ...
 def await_request(request: int, /) -> None:
     """Poll the MPI request at this address: a short spin, then sleeps."""
 
@@ -171,26 +171,49 @@ class Window:
     @staticmethod
     def bytes_needed(slot_bytes: int, size: int, /) -> int: ...
 
-# A window or None, the MPI communicator's handle, the peers' ranks in it, the own index among them, owners
-_Tier = tuple[Window | None, int, Sequence[int], int, int]
+# As in ops/host/schedule.h: the peers' ranks, the own position among them, the owners and the most peers
+_Tiers = Sequence[tuple[Sequence[int], int, int, int]]
+_Message = tuple[int, int, int, int]  # peer, first part, parts, summands
+# Sends, receives, the parts that are summed, the rank's place and summands, and the total or 0 for all
+_Step = tuple[list[_Message], list[_Message], tuple[int, int], int, int, int]
+_Schedule = tuple[int, list[_Step], int, tuple[int, int]]  # parts, steps, turn, own parts
+_Root = tuple[int, bool, bool]  # as in ops/host/flow.h
+
+def sum_schedule(tiers: _Tiers, summands: tuple[int, int], nbytes: int, shares: bool, /) -> _Schedule:
+    """What a route does with a piece. This and the next let a simulator check and cost it."""
+
+def broadcast_schedule(tiers: _Tiers, root: int, nbytes: int, /) -> _Schedule: ...
+def owners_of_parts(size: int, /) -> list[int]: ...
+
 # For each dtype of the batch: dtype, wire dtype, combiner, prescale, postscale, divisor, and perhaps
 # the threshold of 2bit compression
 _Recipe = Sequence[tuple[int, int, int, float, float, int] | tuple[int, int, int, float, float, int, float]]
 
 @final
+class Pipeline:
+    """The pieces that one thread has on the network."""
+
+    def busy_seconds(self) -> float: ...
+
+@final
 class Route:
-    """The tiers and steps of an allreduce over host memory."""
+    """The way through host memory among the members of a process set; see ops/host/route.h."""
 
     def __init__(
         self,
-        tiers: Sequence[_Tier],
-        steps: Sequence[tuple[int, int]],
+        pipeline: Pipeline,
+        link: tuple[int, int, int],
+        tiers: _Tiers,
         piece_bytes: int,
-        message_bytes: int,
+        summands: tuple[int, int],
+        windows: Sequence[Window],
+        owners: int,
         /,
-    ) -> None: ...
+    ) -> None:
+        """The link is an MPI communicator's handle, the first of 64 tags, and the most bytes of a message."""
     def allreduce(self, transfer: Transfer, recipe: _Recipe, /) -> None:
         """Reduce the rows, without finishing the transfer."""
+    def broadcast(self, transfer: Transfer, root: _Root, /) -> None: ...
 
 @final
 class Replay:
@@ -204,6 +227,7 @@ def host_plan(
     order: Sequence[int],
     own: int,
     share_bytes: Sequence[Sequence[int]],
+    root: _Root,
     /,
 ) -> Replay:
     """How a batch runs through host memory; see ops/host/job.h."""
@@ -307,8 +331,8 @@ class Queue:
 class Cycle:
     """The coordinator's native loop."""
 
-    def __init__(self, queue: Queue, replays: Replays, stages: Sequence[Window | int], /) -> None:
-        """A round ANDs over each stage in turn: a window, or an MPI communicator's handle."""
+    def __init__(self, queue: Queue, replays: Replays, pipeline: Pipeline, route: Route | None, /) -> None:
+        """The rounds take the route, which must have a pipeline of its own."""
     def start(self, plan: Replay, transfer: Transfer, priority: int, nbytes: int, /) -> None:
         """A plan for host memory runs in the next `advance` or `flush`, or if sliced, after each round."""
     def flush(self) -> None: ...

@@ -44,22 +44,21 @@ inline void futex_wake(std::atomic<uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
+inline void sleep_for(double seconds) {
+  const timespec sleep = to_timespec(seconds);
+  nanosleep(&sleep, nullptr);
+}
+
 // For what cannot wake us: a short spin, then sleeps that grow with the wait up to a millisecond.
 template <class Condition>
-void poll_until(Condition holds, bool streaming = false) {
-  constexpr double kSpin = 50e-6, kStreamingSpin = 1e-3, kLongestSleep = 1e-3;
+void poll_until(Condition holds) {
+  constexpr double kSpin = 50e-6, kLongestSleep = 1e-3;
   if (holds()) return;
   const double start = now();
   while (!holds()) {
     const double waited = now() - start;
-    if (waited < kSpin) {
-      relax();
-    } else if (streaming && waited < kStreamingSpin) {
-      sched_yield();  // the bytes move only while MPI is being called
-    } else {
-      const timespec sleep = to_timespec(std::min(waited / 16, kLongestSleep));
-      nanosleep(&sleep, nullptr);
-    }
+    if (waited < kSpin) relax();
+    else sleep_for(std::min(waited / 16, kLongestSleep));
   }
 }
 

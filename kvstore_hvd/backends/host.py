@@ -5,20 +5,22 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from kvstore_hvd._native import Replay, Window
+from kvstore_hvd._native import Pipeline, Replay, Window
 from kvstore_hvd.backends.base import Backend, Work
 from kvstore_hvd.backends.group import Group
-from kvstore_hvd.backends.host_collectives import HostCollectives
+from kvstore_hvd.backends.host_collectives import alltoall, broadcast_unless_equal
 from kvstore_hvd.backends.host_plan import HostPlanner
-from kvstore_hvd.backends.host_route import PIECE_BYTES
 from kvstore_hvd.backends.poll import run_poll
-from kvstore_hvd.backends.shared_memory import SharedWindow
+from kvstore_hvd.backends.shared_memory import SharedWindows
 from kvstore_hvd.control.batch import Batch
+from kvstore_hvd.control.operation import Kind
 from kvstore_hvd.log import logger
 from kvstore_hvd.settings import Settings
 
 # The slots in play fit into a core's L2 cache.
-_STREAMING_SLOT_BYTES = 128 * 1024
+_SLOT_BYTES_ON_ONE_HOST = (128 * 1024,)
+# Between hosts there are two windows for the tensors, to sum and to gather, and two for the rounds.
+_SLOT_BYTES_BETWEEN_HOSTS = 256 * 1024, 128 * 1024, 4096, 4096
 
 
 class HostBackend(Backend):
@@ -26,16 +28,21 @@ class HostBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         self.spared_bytes = 0  # of broadcasts that turned out not to be needed
+        self.pipeline = Pipeline()
         self._settings = settings
         self._planners: dict[int, HostPlanner] = {}
-        self._collectives: dict[int, HostCollectives] = {}
 
-    def open(self, group: Group) -> Window | None:
-        """All members call this before the group's first batch. Returns this host's window, if it has one."""
+    def open(self, group: Group) -> list[Window] | None:
+        """All members call this before the group's first batch.
+
+        Returns the windows that rounds may use, or None if the group has no shared memory.
+        """
         shared = None
         if self._settings.shared_memory and len(group.hosts) < group.size:
             try:
-                shared = SharedWindow(group, _STREAMING_SLOT_BYTES if len(group.hosts) == 1 else PIECE_BYTES)
+                shared = SharedWindows(
+                    group, _SLOT_BYTES_ON_ONE_HOST if len(group.hosts) == 1 else _SLOT_BYTES_BETWEEN_HOSTS
+                )
             except OSError as error:
                 if group.position == 0 and not HostBackend._warned:
                     HostBackend._warned = True
@@ -44,9 +51,8 @@ class HostBackend(Backend):
                         "Enlarge /dev/shm (in Docker, with --shm-size).",
                         error,
                     )
-        self._planners[group.id] = HostPlanner(group, self._settings, shared)
-        self._collectives[group.id] = HostCollectives(group, self._settings.hierarchical_allgather)
-        return self._planners[group.id].window
+        self._planners[group.id] = HostPlanner(group, self._settings, self.pipeline, shared)
+        return shared.windows[-2:] if shared else None
 
     def accepts(self, batch: Batch) -> bool:
         return not batch.devices
@@ -58,7 +64,12 @@ class HostBackend(Backend):
 
     def run(self, work: Work) -> None:
         start = time.monotonic()
-        self.spared_bytes += self._collectives[work.group.id].run(work.batch, work.transfer) or 0
+        if work.batch.operation.kind is Kind.ALLTOALL:
+            alltoall(work.group, work.batch, work.transfer)
+        else:
+            planner = self._planners[work.group.id]
+            root = planner.root_of(work.batch)
+            self.spared_bytes += broadcast_unless_equal(work.group, planner.broadcasting, root, work.transfer)
         if work.report:
             work.report([("reduce", time.monotonic() - start)])
         work.transfer.finish()
@@ -68,7 +79,6 @@ class HostBackend(Backend):
 
     def release(self, group: Group) -> None:
         del self._planners[group.id]
-        self._collectives.pop(group.id).free()
 
     def close(self) -> None:
         """It has no threads."""

@@ -1,6 +1,6 @@
-"""Maps a window that the ranks of a host share.
+"""Maps the windows that the ranks of a host share.
 
-It is a plain file in /dev/shm rather than an MPI window: its space can be reserved, so a small /dev/shm
+They are a plain file in /dev/shm rather than an MPI window: its space can be reserved, so a small /dev/shm
 is an error here and not a SIGBUS later, and it is unlinked as soon as all have it open.
 """
 
@@ -12,6 +12,8 @@ import mmap
 import os
 import re
 import tempfile
+from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 
 from kvstore_hvd._native import Window
@@ -27,14 +29,14 @@ _SPIN_SECONDS = 40e-6
 _LONG_SPIN_SECONDS = 300e-6  # a rank that sleeps makes the others wait and sleep in their turn
 
 
-class SharedWindow:
-    """Keeps the memory mapped. `window` is None for a rank that is alone on its host."""
+class SharedWindows:
+    """Keeps the memory mapped. A rank that is alone on its host has no `windows`."""
 
-    def __init__(self, group: Group, slot_bytes: int) -> None:
-        """All members call this. If it fails on any, it raises OSError on all."""
-        self.window: Window | None = None
+    def __init__(self, group: Group, slot_bytes: Sequence[int]) -> None:
+        """All members call this, with the size of each window's slots. A failure is an OSError on all."""
+        self.windows: list[Window] = []
         size = len(group.local)
-        nbytes = Window.bytes_needed(slot_bytes, size)
+        *starts, nbytes = accumulate((Window.bytes_needed(each, size) for each in slot_bytes), initial=0)
         with contextlib.ExitStack() as cleanup:
             path = problem = ""
             try:
@@ -63,7 +65,10 @@ class SharedWindow:
             # With more ranks than cores, spinning only keeps the awaited peer from running.
             spin = _SPIN_SECONDS if size <= min(len(cores), cpu_quota()) else 0.0
             spin = _LONG_SPIN_SECONDS if has_a_spare_core(size) else spin
-            self.window = Window(address, slot_bytes, group.local_position, size, spin)
+            self.windows = [
+                Window(address + start, each, group.local_position, size, spin)
+                for start, each in zip(starts, slot_bytes)
+            ]
 
 
 def unlink_mpi_segments(prefixes: str = "mpich_shm|sm_segment") -> None:

@@ -15,17 +15,16 @@ from kvstore_hvd.backends.group import Group, Peers
 SHARD_ALIGNMENT = 128  # bytes
 
 
-class Step(enum.IntEnum):
-    """ops/host/route.h has the same numbers."""
-
-    REDUCE_SCATTER = 0
-    ALLREDUCE = 1
-    ALLGATHER = 2
+class Step(enum.Enum):
+    REDUCE_SCATTER = enum.auto()
+    ALLREDUCE = enum.auto()
+    ALLGATHER = enum.auto()
 
 
 class Tier(NamedTuple):
     peers: Peers  # this rank and those that it exchanges with, in the order of their shards
     owners: int  # the first so many get a shard: fewer than all only on hosts with unequal rank counts
+    most_peers: int  # of this tier on any rank
 
 
 def steps(tier_count: int) -> list[tuple[Step, int]]:
@@ -39,16 +38,23 @@ def steps(tier_count: int) -> list[tuple[Step, int]]:
 
 
 def flat_tiers(group: Group) -> list[Tier]:
-    return [Tier(tuple(range(group.size)), group.size)]
+    return [Tier(tuple(range(group.size)), group.size, group.size)]
 
 
 def host_tiers(group: Group) -> list[Tier]:
     """Within the host, and then between the ranks that own the same shard."""
     if len(group.hosts) in (1, group.size):
         return flat_tiers(group)
-    owners = min(map(len, group.hosts))
+    return tiers_by_host(group, min(map(len, group.hosts)))
+
+
+def tiers_by_host(group: Group, owners: int) -> list[Tier]:
+    """Two tiers, in which the first so many ranks of each host talk to the other hosts."""
     across = group.cross if group.local_position < owners else (group.position,)
-    return [Tier(group.local, owners), Tier(across, len(across))]
+    return [
+        Tier(group.local, owners, max(map(len, group.hosts))),
+        Tier(across, len(across), len(group.hosts)),
+    ]
 
 
 def sized_tiers(group: Group, sizes: Sequence[int]) -> list[Tier]:
@@ -60,6 +66,6 @@ def sized_tiers(group: Group, sizes: Sequence[int]) -> list[Tier]:
     for size in sizes:
         first = place - place // stride % size * stride
         if size > 1:
-            tiers.append(Tier(tuple(order[first : first + size * stride : stride]), size))
+            tiers.append(Tier(tuple(order[first : first + size * stride : stride]), size, size))
         stride *= size
     return tiers or flat_tiers(group)

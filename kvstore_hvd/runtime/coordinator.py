@@ -34,11 +34,12 @@ class Coordinator:
         if world.size > 1 and has_a_spare_core(len(world.local)):
             self.queue.set_idle_spin(_IDLE_SPIN_SECONDS)
         host = HostBackend(settings)
-        window = host.open(world)
-        self.route = _describe_route(world, bool(window))
-        self._plane = ControlPlane(world, window, settings.two_stage_loop)
+        windows = host.open(world)
+        self.pipeline = host.pipeline
+        self.route = _describe_route(world, bool(windows))
+        self._plane = ControlPlane(world, windows, settings.two_stage_loop)
         self._replays = Replays()
-        self.cycle = Cycle(self.queue, self._replays, self._plane.stages)
+        self.cycle = Cycle(self.queue, self._replays, host.pipeline, self._plane.route)
         self.executor = Executor(
             world, settings, self.queue, self.cycle, self._replays, host, timeline, spaces
         )

@@ -1,6 +1,7 @@
 #include "host/cycle.h"
 
 #include <cmath>
+#include <cstring>
 
 namespace hvd {
 namespace {
@@ -28,6 +29,29 @@ double pop_longest_wait(Cycle::Words& words) {
   return (std::exp2(double(level) / kBitsPerDoubling) - 1) * 1e-6;
 }
 
+// The AND of all ranks' words, in place.
+class Conjunction final : public Flow {
+ public:
+  explicit Conjunction(Cycle::Words& words) : Flow({DType::kInt64, DType::kInt64, Combiner::kMin, 1, {}}), words_(words.data()) {
+    count = words.size();
+  }
+
+  void pack(Span piece, Span part, char* to) const override { std::memcpy(to, at(piece, part), part.count * item); }
+  void unpack(Span piece, Span part, const char* from) const override { std::memcpy(at(piece, part), from, part.count * item); }
+  void reduce(void* to, const std::vector<const void*>& from, size_t elements, size_t, std::optional<size_t>) const override {
+    for (size_t index = 0; index < elements; ++index) {
+      uint64_t word = ~uint64_t(0);
+      for (const void* source : from) word &= static_cast<const uint64_t*>(source)[index];
+      static_cast<uint64_t*>(to)[index] = word;
+    }
+  }
+
+ private:
+  uint64_t* at(Span piece, Span part) const { return words_ + piece.begin + part.begin; }
+
+  uint64_t* words_;
+};
+
 bool has_bits(const Cycle::Words& words, size_t header_words) {
   return std::any_of(words.begin() + header_words, words.end(), [](uint64_t word) { return word != 0; });
 }
@@ -39,16 +63,24 @@ void Cycle::defer(Job job) {
   else jobs_.push_back(std::move(job));
 }
 
-void Cycle::flush() {
+void Cycle::start_jobs() {
   for (Job& job : jobs_) job.advance();
   jobs_.clear();
 }
 
+void Cycle::flush() {
+  start_jobs();
+  pipeline_->drain();
+}
+
+// The round overlaps the pieces that are left. Starting it sooner would commit the link for longer, against
+// whatever is more urgent.
 void Cycle::work_before_round() {
-  flush();
+  start_jobs();
   if (std::exchange(slice_is_due_, false) && !sliced_.empty() && sliced_.begin()->second.advance()) {
     sliced_.erase(sliced_.begin());
   }
+  pipeline_->run_until([&] { return !pipeline_->has_backlog(); });
 }
 
 void Cycle::drain() {
@@ -56,6 +88,14 @@ void Cycle::drain() {
     slice_is_due_ = true;
     work_before_round();
   } while (!sliced_.empty());
+  pipeline_->drain();
+}
+
+Queue::News Cycle::await_news(double seconds) {
+  if (pipeline_->is_idle()) return queue_->await_news(seconds);
+  const double limit = now() + seconds;
+  pipeline_->run_until([&] { return now() >= limit || queue_->has_news(); });
+  return queue_->await_news(std::max(limit - now(), 0.0));
 }
 
 std::optional<Cycle::Words> Cycle::advance(const Words& offer, size_t header_words, double patience,
@@ -69,7 +109,7 @@ std::optional<Cycle::Words> Cycle::advance(const Words& offer, size_t header_wor
       const double pause = std::clamp((now() - eventful_at_) * kPauseShareOfLull, kShortestPause, kLongestPause);
       wait = std::min(patience, was_eventful_ ? 0 : pause);
     }
-    const Queue::News news = queue_->await_news(slicing ? 0 : wait);
+    const Queue::News news = await_news(slicing ? 0 : wait);
     if (news.needs_python || !(slicing || must_attend_rounds || queue_->has_offers())) return std::nullopt;
     was_eventful_ = news.new_offers || slicing;
     Words agreed = hold_round(offer, header_words);
@@ -104,14 +144,7 @@ Cycle::Words Cycle::hold_round(Words offer, size_t header_words) {
   const bool has_work = queue_->has_work_waiting();
   append_wait(offer, lateness_.waited);
   const double start = now();
-  for (const Stage& stage : stages_) {
-    if (stage.window) {
-      stage.window->and_across(offer.data(), offer.size());
-    } else {
-      const Words own = offer;
-      mpi::and_across(own.data(), offer.data(), own.size() * sizeof(uint64_t), stage.comm);
-    }
-  }
+  if (Phases phases; route_) route_->run(Conjunction(offer), {0, offer.size()}, phases, pipeline_.get());
   const double end = now(), longest_before = pop_longest_wait(offer);
   was_eventful_ |= has_bits(offer, header_words);
   was_eventful_ |= offer[0] == 0;  // some rank has news, so a negotiation follows

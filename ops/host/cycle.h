@@ -12,10 +12,6 @@ namespace hvd {
 
 class Cycle {
  public:
-  struct Stage {
-    std::shared_ptr<Window> window;  // or else MPI
-    mpi::Handle comm;
-  };
   struct Lateness {
     double earlier = 0;  // seconds that this rank kept others waiting, the last round aside
     uint64_t rounds = 0;
@@ -23,15 +19,18 @@ class Cycle {
   };
   using Words = std::vector<uint64_t>;
 
-  Cycle(std::shared_ptr<Queue> queue, std::shared_ptr<Replays> replays, std::vector<Stage> stages)
-      : queue_(std::move(queue)), replays_(std::move(replays)), stages_(std::move(stages)) {}
+  // `pipeline` carries the batches between hosts. The rounds take `route`, which has another, or is null for one rank.
+  Cycle(std::shared_ptr<Queue> queue, std::shared_ptr<Replays> replays, std::shared_ptr<Pipeline> pipeline,
+        std::shared_ptr<Route> route)
+      : queue_(std::move(queue)), replays_(std::move(replays)), pipeline_(std::move(pipeline)), route_(std::move(route)) {}
 
-  // A sliced job runs one slice after each round, unless one of higher priority does. Any other runs in the
-  // next flush. The ranks do both in step, as the rounds' results alone decide.
+  // A sliced job starts one slice after each round, unless one of higher priority does. Any other starts before the
+  // next round. The ranks do both in step, as the rounds' results alone decide.
   void defer(Job job);
+  // Ends all that has started, and all that is not sliced.
   void flush();
   void drain();
-  bool has_deferred() const { return !jobs_.empty(); }
+  bool has_deferred() const { return !jobs_.empty() || !pipeline_->is_idle(); }
 
   // `offer` is the header followed by the standing bits. Both return the AND of all ranks' offers.
   std::optional<Words> advance(const Words& offer, size_t header_words, double patience, bool must_attend_rounds);
@@ -40,13 +39,16 @@ class Cycle {
   Lateness lateness();
 
  private:
+  void start_jobs();
   void work_before_round();
+  Queue::News await_news(double seconds);
   bool replay(const Words& agreed, size_t header_words);
   Words hold_round(Words offer, size_t header_words);
 
   std::shared_ptr<Queue> queue_;
   std::shared_ptr<Replays> replays_;
-  std::vector<Stage> stages_;
+  std::shared_ptr<Pipeline> pipeline_;
+  std::shared_ptr<Route> route_;
   std::vector<Job> jobs_;
   std::multimap<int64_t, Job, std::greater<>> sliced_;  // by priority, and then the oldest first
   bool slice_is_due_ = false;

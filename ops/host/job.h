@@ -1,6 +1,7 @@
 // A batch on its way through host memory. A long one goes in slices, so that others can pass it.
 #pragma once
 
+#include "host/broadcast.h"
 #include "host/route.h"
 #include "host/shares.h"
 #include "host/two_bit.h"
@@ -10,7 +11,7 @@ namespace hvd {
 // What stays the same each time a batch recurs. It is the same on all ranks, but for `members.own`.
 struct Plan {
   // As in backends/host_plan.py.
-  enum class Kind { kAllreduce, kReducescatter, kAllgather, kSumAndUpdate, kUpdate };
+  enum class Kind { kAllreduce, kReducescatter, kAllgather, kSumAndUpdate, kUpdate, kBroadcast };
 
   std::shared_ptr<Route> route;
   Kind kind;
@@ -18,6 +19,7 @@ struct Plan {
   size_t slice_bytes;  // a longer batch is sliced; 0: none is
   Members members;
   ShareSizes sizes;
+  Root root{};
 };
 
 class Job {
@@ -28,32 +30,35 @@ class Job {
   int64_t priority() const { return transfer_->priority; }
   bool is_sliced() const { return plan_->slice_bytes > 0 && size_t(transfer_->batch_bytes) > plan_->slice_bytes; }
 
-  // Runs the next slice. Returns whether the transfer is finished.
+  // Starts the next slice, which may also end it. Returns whether that was the last.
   bool advance() {
     for (; type_ < plan_->recipes.size(); ++type_, done_ = 0, flow_.reset()) {
       if (!flow_) flow_ = make_flow(plan_->recipes[type_]);
-      const Span slice = Span{0, flow_->count}.clipped(done_, is_sliced() ? flow_->piece_size(plan_->slice_bytes) : flow_->count);
-      plan_->route->run(*flow_, slice, transfer_->phases);
-      if ((done_ += slice.count) < flow_->count) return false;
+      const Span slice = Span{0, flow_->count}.clipped(done_, is_sliced() ? plan_->slice_bytes / flow_->item : flow_->count);
+      const bool has_more = (done_ += slice.count) < flow_->count, finishes = !has_more && type_ + 1 == plan_->recipes.size();
+      plan_->route->start(*flow_, slice, transfer_->phases, [plan = plan_, flow = flow_, transfer = transfer_, finishes] {
+        if (finishes) transfer->finish("");
+      });
+      if (has_more) return false;
     }
-    transfer_->finish("");
     return true;
   }
 
  private:
   std::unique_ptr<Flow> make_flow(const Recipe& recipe) const {
-    if (recipe.threshold) return two_bit_flow(*transfer_, recipe);
+    if (recipe.threshold) return two_bit_flow(*transfer_, recipe, plan_->members.order.size());
     switch (plan_->kind) {
       case Plan::Kind::kAllreduce: return std::make_unique<Stream>(transfer_->rows, recipe, transfer_.get());
       case Plan::Kind::kReducescatter: return Shares::reducescatter(*transfer_, recipe, plan_->members, plan_->sizes);
       case Plan::Kind::kAllgather: return Shares::allgather(*transfer_, plan_->members, plan_->sizes);
+      case Plan::Kind::kBroadcast: return broadcast_flow(*transfer_, plan_->root);
       default: return Shares::update(*transfer_, recipe, plan_->members, plan_->kind == Plan::Kind::kSumAndUpdate);
     }
   }
 
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Transfer> transfer_;
-  std::unique_ptr<Flow> flow_;
+  std::shared_ptr<Flow> flow_;
   size_t type_ = 0, done_ = 0;
 };
 

@@ -12,6 +12,22 @@ namespace hvd {
 
 inline bool g_avx2 = false;
 
+#ifdef HVD_AVX2
+template <class Loops>
+HVD_AVX2 void with_avx2(Loops loops) {
+  loops();
+}
+#endif
+
+// Runs portable loops, compiled for the widest vectors in use.
+template <class Loops>
+void with_simd(Loops loops) {
+#ifdef HVD_AVX2
+  if (g_avx2) return with_avx2(loops);
+#endif
+  loops();
+}
+
 // Applied after combining: multiply, then divide. Integers truncate toward zero.
 struct Scale {
   double factor = 1;

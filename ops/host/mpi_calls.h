@@ -15,46 +15,43 @@ using Request = uintptr_t;
 struct Library {
   int (*isend)(const void*, int count, Handle type, int peer, int tag, Handle comm, Request*);
   int (*irecv)(void*, int count, Handle type, int peer, int tag, Handle comm, Request*);
-  int (*iallreduce)(const void*, void*, int count, Handle type, Handle op, Handle comm, Request*);
   int (*test)(Request*, int* done, void* status);
-  Handle byte, bitwise_and;
+  Handle byte;
 };
 inline Library library;
 
-constexpr int kRouteTag = 1;
+// A call moves a transfer on by only one fragment or step, so one for each sleep would crawl.
+constexpr int kCallsBetweenSleeps = 4;
 
 inline void check(int code) {
   if (code != 0) throw std::runtime_error("an MPI call failed with error code " + std::to_string(code));
 }
 
-inline Request send(const void* from, size_t bytes, int peer, Handle comm) {
+inline Request send(const void* from, size_t bytes, int peer, int tag, Handle comm) {
   Request request = 0;
-  check(library.isend(from, int(bytes), library.byte, peer, kRouteTag, comm, &request));
+  check(library.isend(from, int(bytes), library.byte, peer, tag, comm, &request));
   return request;
 }
 
-inline Request receive(void* to, size_t bytes, int peer, Handle comm) {
+inline Request receive(void* to, size_t bytes, int peer, int tag, Handle comm) {
   Request request = 0;
-  check(library.irecv(to, int(bytes), library.byte, peer, kRouteTag, comm, &request));
+  check(library.irecv(to, int(bytes), library.byte, peer, tag, comm, &request));
   return request;
 }
 
-inline void wait(Request* request, bool streaming = false) {
-  const auto is_done = [&] {
-    // A call moves a transfer on by only one fragment or step, so one for each sleep would crawl.
-    constexpr int kCallsInARow = 4;
-    int done = 0;
-    int64_t status[16];  // larger than any library's MPI_Status
-    for (int call = 0; call < kCallsInARow && !done; ++call) check(library.test(request, &done, status));
-    return done != 0;
-  };
-  poll_until(is_done, streaming);
+inline bool test(Request* request) {
+  int done = 0;
+  int64_t status[16];  // larger than any library's MPI_Status
+  check(library.test(request, &done, status));
+  return done != 0;
 }
 
-inline void and_across(const void* own, void* result, size_t bytes, Handle comm) {
-  Request request = 0;
-  check(library.iallreduce(own, result, int(bytes), library.byte, library.bitwise_and, comm, &request));
-  wait(&request);
+inline void wait(Request* request) {
+  poll_until([&] {
+    bool done = false;
+    for (int call = 0; call < kCallsBetweenSleeps && !done; ++call) done = test(request);
+    return done;
+  });
 }
 
 }  // namespace hvd::mpi

@@ -1,56 +1,45 @@
-// Carries out the steps of a tiered allreduce over host memory, two pieces at a time, so that one
-// piece is packed or summed while the other is on the network. Every sum is made in the peers'
-// order, so all ranks get the same bits, for every type.
+// The way of a flow among the members of a process set: through one window if they share a host, and otherwise
+// in pieces through a pipeline, by a schedule.
 #pragma once
 
-#include "host/mpi_calls.h"
-#include "host/window.h"
+#include <array>
+#include <map>
+
+#include "host/pipeline.h"
 
 namespace hvd {
 
-struct Tier {
-  std::shared_ptr<Window> window;  // only the first tier may have one; the others use MPI
-  mpi::Handle comm;
-  std::vector<int> peers;
-  size_t position, owners;
-};
-
-enum class Step { kReduceScatter = 0, kAllreduce = 1, kAllgather = 2 };  // as in backends/tiers.py
-
 class Route {
  public:
-  Route(std::vector<Tier> tiers, const std::vector<std::pair<Step, size_t>>& steps, size_t piece_bytes,
-        size_t message_bytes);
-  void run(const Flow& flow, Span slice, Phases& phases);
+  struct Network {
+    std::shared_ptr<Pipeline> pipeline;
+    Link link;                // the pieces take turns with the tags from this one on
+    std::vector<Tier> tiers;  // of MPI; none if all members share the window
+    size_t piece_bytes;       // of a share
+    Summands summands;
+  };
+  struct Host {
+    std::vector<std::shared_ptr<Window>> windows;  // none, one for everything, or one to sum and one to gather
+    size_t owners;                                 // how many ranks of every host take a share to the others
+  };
+
+  static constexpr int kTags = 64;
+
+  Route(Network network, Host host) : network_(std::move(network)), host_(std::move(host)) {}
+
+  // Calls `then` when the slice is done, which may be at once. The flow and the phases must last until then.
+  void start(const Flow& flow, Span slice, Phases& phases, std::function<void()> then);
+  // Returns when it is done. `beside` runs meanwhile.
+  void run(const Flow& flow, Span slice, Phases& phases, Pipeline* beside = nullptr);
 
  private:
-  struct Stage {
-    bool sums;  // or else gathers
-    size_t tier;
-  };
-  struct Piece {
-    Span elements{};          // of the flow
-    std::vector<Span> spans;  // by tier, the part of `data` that it works on
-    char* data = nullptr;
-    size_t stage = 0, turn = 0;
-    bool active = false;
-    uint32_t ticket = 0;
-    std::vector<mpi::Request> requests;
-    std::vector<char> buffer, received;
-  };
+  Passage passage_of(const Flow& flow, Span piece);
+  const Schedule& schedule_of(const Flow& flow, size_t bytes);
 
-  void pipeline(const Flow& flow, Span slice, Phases& phases);
-  void load(Piece& piece, Span elements, const Flow& flow);
-  bool exchanges_whole(const Piece& piece, size_t tier, const Flow& flow) const;
-  Span part_of(const Piece& piece, size_t tier, size_t peer, const Flow& flow) const;
-  void begin_stage(Piece& piece, const Flow& flow);
-  void turn_around(Piece& piece, const Flow& flow) const;
-  void end_stage(Piece& piece, const Flow& flow);
-
-  std::vector<Tier> tiers_;
-  std::vector<Stage> stages_;
-  size_t piece_bytes_, message_bytes_;
-  Piece pieces_[2];
+  const Network network_;
+  const Host host_;
+  std::map<std::array<size_t, 3>, Schedule> schedules_;
+  size_t pieces_ = 0;
 };
 
 }  // namespace hvd

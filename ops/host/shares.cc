@@ -3,6 +3,8 @@
 namespace hvd {
 namespace {
 
+constexpr size_t kRememberedPieces = 16;
+
 char* offset_by(char* memory, int64_t bytes) { return memory ? memory + bytes : nullptr; }
 
 Recipe copying(DType type) { return {type, type, Combiner::kSum, 1, {}}; }
@@ -68,30 +70,52 @@ std::unique_ptr<Flow> Shares::update(const Transfer& transfer, const Recipe& rec
   return flow;
 }
 
-// Shorter shares are padded, so that the parts of a piece are equal.
 void Shares::lay_out(Side& side, const Recipe& recipe) {
-  const size_t unit = 128 / item;
+  count = 0;
+  lengths_.clear();
   for (const std::vector<Row>& rows : side.rows) {
     side.streams.emplace_back(rows, recipe);
-    count = std::max(count, (side.streams.back().count + unit - 1) / unit * unit * owners);
+    count += lengths_.emplace_back(side.streams.back().count);
   }
 }
 
-Span Shares::stretch(const Stream& stream, Span piece) const {
-  return Span{0, stream.count}.clipped(piece.begin / owners, piece.count / owners);
+Span Shares::stretch(size_t member, Span piece) const {
+  const size_t length = lengths_[member], unit = kAlignment / item;
+  const auto place = [&](size_t at) { return at == count ? length : size_t(__uint128_t(length) * at / count) / unit * unit; };
+  const size_t begin = place(piece.begin);
+  return {begin, place(piece.begin + piece.count) - begin};
+}
+
+const std::vector<size_t>& Shares::bounds(Span piece) const {
+  if (const auto found = bounds_.find(piece.begin); found != bounds_.end()) return found->second;
+  if (bounds_.size() >= kRememberedPieces) bounds_.erase(bounds_.begin());
+  std::vector<size_t>& made = bounds_[piece.begin] = {0};
+  for (const size_t member : members_.order) made.push_back(made.back() + stretch(member, piece).count);
+  return made;
+}
+
+size_t Shares::bound(Span piece, size_t index, size_t parts) const { return bounds(piece)[index * owners / parts]; }
+
+// Calls visitor(member, elements of its stream, elements before them in the part).
+template <class Visitor>
+void Shares::each_member(Span piece, Span part, Visitor visitor) const {
+  const std::vector<size_t>& starts = bounds(piece);
+  size_t index = std::upper_bound(starts.begin(), starts.end(), part.begin) - starts.begin() - 1;
+  for (size_t done = 0; done < part.count; ++index) {
+    const Span all = stretch(members_.order[index], piece);
+    const Span elements = all.clipped(all.begin + part.begin + done - starts[index], part.count - done);
+    visitor(members_.order[index], elements, done);
+    done += elements.count;
+  }
 }
 
 void Shares::pack(Span piece, Span part, char* to) const {
-  const size_t each = piece.count / owners;
-  for (size_t done = 0; done < part.count; done += each) {
-    const Stream& stream = summed_.streams[members_.order[(part.begin + done) / each]];
-    stream.pack(stretch(stream, piece), to + done * item);
-  }
+  each_member(piece, part, [&](size_t member, Span span, size_t done) { summed_.streams[member].pack(span, to + done * item); });
 }
 
 void Shares::turn_around(Span piece, char* own) const {
   const Stream& result = (sums ? summed_ : gathered_).streams[members_.own];
-  const Span span = stretch(result, piece);
+  const Span span = stretch(members_.own, piece);
   if (sums) result.unpack(span, own);
   if (updated_) {
     result.each_row(span, [&](size_t row, Span elements, size_t) {
@@ -102,11 +126,7 @@ void Shares::turn_around(Span piece, char* own) const {
 }
 
 void Shares::unpack(Span piece, Span part, const char* from) const {
-  const size_t each = piece.count / owners;
-  for (size_t done = 0; done < part.count; done += each) {
-    const Stream& stream = gathered_.streams[members_.order[(part.begin + done) / each]];
-    stream.unpack(stretch(stream, piece), from + done * item);
-  }
+  each_member(piece, part, [&](size_t member, Span span, size_t done) { gathered_.streams[member].unpack(span, from + done * item); });
 }
 
 }  // namespace hvd

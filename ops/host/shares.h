@@ -1,6 +1,9 @@
 // The flows in which each member has its own share of every tensor: a reducescatter, an allgather, and the
 // sharded update, which is one after the other. Part j of each piece is the next stretch of member order[j]'s shares.
+// A piece takes the same fraction of every member's, so unequal shares need no padding.
 #pragma once
+
+#include <map>
 
 #include "host/stream.h"
 
@@ -23,6 +26,7 @@ class Shares final : public Flow {
 
   Shares(const Recipe& recipe, const Members& members);
 
+  size_t bound(Span piece, size_t index, size_t parts) const override;
   void pack(Span piece, Span part, char* to) const override;
   void turn_around(Span piece, char* own) const override;
   void unpack(Span piece, Span part, const char* from) const override;
@@ -34,11 +38,16 @@ class Shares final : public Flow {
   };
 
   void lay_out(Side& side, const Recipe& recipe);
-  Span stretch(const Stream& stream, Span piece) const;
+  Span stretch(size_t member, Span piece) const;
+  const std::vector<size_t>& bounds(Span piece) const;
+  template <class Visitor>
+  void each_member(Span piece, Span part, Visitor visitor) const;
 
   const Members& members_;
   Side summed_, gathered_;
   const Use* updated_ = nullptr;
+  std::vector<size_t> lengths_;                           // by member
+  mutable std::map<size_t, std::vector<size_t>> bounds_;  // of the latest pieces, by their first elements
 };
 
 }  // namespace hvd

@@ -63,10 +63,22 @@ class Stream final : public Flow {
     each_row(piece, [&](size_t index, Span elements, size_t) { transfer_->on_summed(index, elements); });
   }
 
-  char* in_place(Span span) const override {
-    char* memory = nullptr;
+  // A long tensor gets pieces of its own, which need no copy.
+  size_t length_from(size_t begin, size_t most) const override {
+    constexpr size_t kLongBytes = 256 * 1024;
+    if (!packs_unchanged()) return most;
+    for (size_t at = std::upper_bound(ends_.begin(), ends_.end(), begin) - ends_.begin(); at < ends_.size(); ++at) {
+      const size_t start = at ? ends_[at - 1] : 0;
+      if (start >= begin + most) break;
+      if ((ends_[at] - std::max(start, begin)) * item >= kLongBytes) return std::min(most, (start > begin ? start : ends_[at]) - begin);
+    }
+    return most;
+  }
+
+  Memory memory_of(Span span) const override {
+    Memory memory;
     each(span, [&](const char* input, char* output, size_t, size_t part) {
-      if (part == span.count && input == output && packs_unchanged()) memory = output;
+      if (part == span.count && packs_unchanged()) memory = {input, output};
     });
     return memory;
   }

@@ -2,8 +2,6 @@
 
 #include <sched.h>
 
-#include <cstring>
-
 namespace hvd {
 namespace {
 // Up to here one wait matters more than reading every peer's whole slot.
@@ -62,40 +60,43 @@ bool Window::move_to_own_core() {
   return true;
 }
 
-void Window::and_across(uint64_t* words, size_t count) {
-  const size_t each = slot_bytes / sizeof(uint64_t);
-  for (size_t begin = 0; begin < count; begin += each) {
-    const size_t part = std::min(each, count - begin), turn = next_turn();
-    std::memcpy(slot(position, turn), words + begin, part * sizeof(uint64_t));
-    await(arrive());
-    for (int rank = 0; rank < size; ++rank) {
-      const auto* theirs = reinterpret_cast<const uint64_t*>(slot(rank, turn));
-      for (size_t i = 0; i < part; ++i) words[begin + i] &= theirs[i];
-    }
+bool Window::have_arrived(uint32_t ticket) const {
+  return std::all_of(seats_, seats_ + size, [&](const Seat& seat) { return int32_t(seat.arrivals.load() - ticket) >= 0; });
+}
+
+void Window::doze(uint32_t ticket, double seconds) {
+  for (int rank = 0; rank < size; ++rank) {
+    Seat& seat = seats_[rank];
+    const uint32_t seen = seat.arrivals.load();
+    if (int32_t(seen - ticket) >= 0) continue;
+    ++seat.sleepers;
+    futex_wait(seat.arrivals, seen, seconds);
+    --seat.sleepers;
+    return;
   }
 }
 
 void Window::run(const Flow& flow, Span slice, Phases& phases) {
   const auto* stream = dynamic_cast<const Stream*>(&flow);
-  if (stream && slice.count * flow.item <= std::min(kLatencyBoundBytes, slot_bytes)) everyone_sums_all(*stream, slice, phases);
+  if (!flow.owners && slice.count * flow.item <= std::min(kLatencyBoundBytes, slot_bytes)) everyone_sums_all(flow, slice, phases);
   else if (stream && size == 2) pair_trades_slots(*stream, slice, phases);
   else everyone_sums_a_part(flow, slice, phases);
 }
 
-void Window::everyone_sums_all(const Stream& stream, Span all, Phases& phases) {
+void Window::everyone_sums_all(const Flow& flow, Span piece, Phases& phases) {
   Stopwatch watch;
   const size_t turn = next_turn();
-  stream.pack(all, slot(position, turn));
+  flow.pack(piece, {0, piece.count}, slot(position, turn));
   watch.lap(phases.pack);
 
   await(arrive());
-  std::vector<const void*> sources(size);
-  for (int rank = 0; rank < size; ++rank) sources[rank] = slot(rank, turn);
+  sources_.resize(size);
+  for (int rank = 0; rank < size; ++rank) sources_[rank] = slot(rank, turn);
   alignas(64) char sums[kLatencyBoundBytes];
-  stream.reduce(sums, sources, all.count, true);
+  flow.reduce(sums, sources_, piece.count, 1, std::nullopt);
   watch.lap(phases.reduce);
-  stream.unpack(all, sums);
-  stream.end(all);
+  flow.unpack(piece, {0, piece.count}, sums);
+  flow.end(piece);
   watch.lap(phases.unpack);
 }
 
@@ -160,26 +161,26 @@ void Window::trade_piece(const Stream& stream, Span slice, Span piece, char* tra
 // packs one, sums its part of the one before, and gathers the one before that, so it waits only once.
 void Window::everyone_sums_a_part(const Flow& flow, Span slice, Phases& phases) {
   Stopwatch watch;
-  std::vector<const void*> sources(size);
-  const size_t each = flow.piece_size(slot_bytes), pieces = (slice.count + each - 1) / each, first_turn = turn_;
+  sources_.resize(size);
+  const size_t each = slot_bytes / flow.item - flow.slack(), pieces = (slice.count + each - 1) / each, first_turn = turn_;
   turn_ += pieces;
   const auto piece_at = [&](size_t index) { return slice.clipped(slice.begin + index * each, each); };
-  const auto part_of = [&](size_t index, int rank) { return Span{0, piece_at(index).count}.part(rank, size, flow.item); };
+  const auto part_of = [&](size_t index, int rank) { return flow.part(piece_at(index), {size_t(rank), 1}, size); };
   const auto place = [&](int rank, size_t index, Span part) {
     return slot(rank, (first_turn + index) % kSlots) + part.begin * flow.item;
   };
   uint32_t ticket = 0;
   for (size_t index = 0; index <= pieces + flow.gathers; ++index) {
     if (index < pieces && flow.sums) {
-      const Span all{0, piece_at(index).count};
+      const Span all = flow.whole(piece_at(index));
       flow.pack(piece_at(index), all, place(position, index, all));
       watch.lap(phases.pack);
     }
     if (index >= 1) await(ticket, pieces > 1);
     if (index >= 1 && index <= pieces) {
       const Span own = part_of(index - 1, position);
-      for (int rank = 0; rank < size; ++rank) sources[rank] = place(rank, index - 1, own);
-      if (flow.sums) flow.reduce(place(position, index - 1, own), sources, own.count, true);
+      for (int rank = 0; rank < size; ++rank) sources_[rank] = place(rank, index - 1, own);
+      if (flow.sums) flow.reduce(place(position, index - 1, own), sources_, own.count, 1, std::nullopt);
       flow.turn_around(piece_at(index - 1), place(position, index - 1, own));
     }
     watch.lap(phases.reduce);

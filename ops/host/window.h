@@ -18,11 +18,17 @@ class Window {
   // Publishes all that this rank has written. Returns a ticket to await.
   uint32_t arrive();
   void await(uint32_t ticket, bool streaming = false);
+  // For a caller that has other things to look after.
+  struct Arrival {
+    Window* window = nullptr;
+    uint32_t ticket = 0;
+  };
+  bool have_arrived(uint32_t ticket) const;
+  void doze(uint32_t ticket, double seconds);
 
   size_t next_turn() { return turn_++ % kSlots; }
   char* slot(int rank, size_t turn) const { return slots_ + (rank * kSlots + turn) * slot_bytes; }
 
-  void and_across(uint64_t* words, size_t count);
   void run(const Flow& flow, Span slice, Phases& phases);
 
   const size_t slot_bytes;
@@ -35,7 +41,7 @@ class Window {
   };
 
   bool move_to_own_core();
-  void everyone_sums_all(const Stream& stream, Span slice, Phases& phases);
+  void everyone_sums_all(const Flow& flow, Span piece, Phases& phases);
   void pair_trades_slots(const Stream& stream, Span slice, Phases& phases);
   void trade_piece(const Stream& stream, Span slice, Span piece, char* traded, size_t distance);
   void everyone_sums_a_part(const Flow& flow, Span slice, Phases& phases);
@@ -43,6 +49,7 @@ class Window {
   Seat* seats_;
   char* slots_;
   double spin_seconds_;
+  std::vector<const void*> sources_;
   uint32_t arrivals_ = 0;
   size_t turn_ = 0;
   double moved_at_ = 0;

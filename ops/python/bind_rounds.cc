@@ -65,13 +65,11 @@ namespace cycle {
 Cycle& of(PyObject* self) { return *Class<Cycle>::get(self); }
 
 PyObject* create(PyObject*, PyObject* arguments) {
-  PyObject *queue, *replays, *stages;
-  parse(arguments, "OOO", &queue, &replays, &stages);
-  const auto stage_of = [](PyObject* stage) {
-    return PyLong_Check(stage) ? Cycle::Stage{nullptr, mpi::Handle(PyLong_AsUnsignedLongLongMask(stage))} : Cycle::Stage{Class<Window>::get(stage), 0};
-  };
-  return Class<Cycle>::wrap(
-      std::make_shared<Cycle>(Class<Queue>::get(queue), Class<Replays>::get(replays), from_sequence(stages, stage_of)));
+  PyObject *queue, *replays, *pipeline, *route;
+  parse(arguments, "OOOO", &queue, &replays, &pipeline, &route);
+  return Class<Cycle>::wrap(std::make_shared<Cycle>(Class<Queue>::get(queue), Class<Replays>::get(replays),
+                                                    Class<Pipeline>::get(pipeline),
+                                                    route == Py_None ? nullptr : Class<Route>::get(route)));
 }
 
 PyObject* start(PyObject* self, PyObject* arguments) {

@@ -117,6 +117,11 @@ Queue::News Queue::await_news(double seconds) {
   return {new_offers_, std::exchange(woken_, false) || !misses_.empty()};
 }
 
+bool Queue::has_news() {
+  Lock lock(mutex_);
+  return due_ || woken_ || new_offers_ || !misses_.empty() || (!fresh_.empty() && now() >= deadline_);
+}
+
 void Queue::spin_for_news(Lock& lock, double until) {
   const uint32_t seen = stirs_;
   lock.unlock();

@@ -80,6 +80,7 @@ class Queue {
     bool new_offers, needs_python;
   };
   News await_news(double seconds);
+  bool has_news();  // so that `await_news` would not wait
   bool has_offers();
   bool has_work_waiting();
   void add_offers(uint64_t* words, size_t count);

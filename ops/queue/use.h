@@ -28,13 +28,6 @@ static_assert(sizeof(Row) == 5 * sizeof(int64_t), "only 64-bit platforms are sup
 struct Span {
   size_t begin, count;
 
-  // The part that `index` of `owners` gets. Parts start on 128-byte boundaries; the last may be empty.
-  Span part(size_t index, size_t owners, size_t item) const {
-    const size_t unit = 128 / item, each = (count + owners * unit - 1) / (owners * unit) * unit;
-    const size_t offset = std::min(index * each, count);
-    return {begin + offset, std::min(each, count - offset)};
-  }
-
   // Up to `most` elements from `first` on, as far as they lie in this span.
   Span clipped(size_t first, size_t most) const {
     return {first, first < begin + count ? std::min(most, begin + count - first) : 0};

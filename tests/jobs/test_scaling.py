@@ -21,6 +21,14 @@ test_uneven_hosts_under_openmpi = Suite(EVERY_MODE, hosts=(3, 1), mpi="openmpi")
 test_slices_on_two_ranks = Suite(["test_slices.py", "test_replay.py"], 2, share=0)
 test_slices_on_three_ranks = Suite(["test_slices.py"], 3, share=0)
 test_slices_across_hosts = Suite(["test_slices.py", "test_replay.py"], hosts=(2, 1))
+SCHEDULES, MPI_ALONE = ["test_between_hosts.py"], {"KVSTORE_HVD_SHARED_MEMORY": 0}
+test_schedules_on_uneven_hosts = Suite(SCHEDULES, hosts=(2, 1, 2), mpi="openmpi")
+test_schedules_on_uneven_hosts_by_mpi_alone = Suite(SCHEDULES, hosts=(3, 2), env=MPI_ALONE, share=0)
+test_schedules_on_even_hosts = Suite(SCHEDULES, hosts=(2, 2, 2, 2), share=0)
+test_schedules_on_even_hosts_by_mpi_alone = Suite(SCHEDULES, hosts=(2, 2, 2), env=MPI_ALONE, share=0)
+test_schedules_on_one_host = Suite(SCHEDULES, 3, share=0)
+test_schedules_in_two_blocks = Suite(SCHEDULES, 9, env=MPI_ALONE, share=0.3)
+test_schedules_in_three_blocks = Suite(SCHEDULES, 19, env=MPI_ALONE, mpi="openmpi", share=0)
 test_collectives_across_hosts = Suite(
     COLLECTIVES, hosts=(2, 2), share=0, env={"HOROVOD_HIERARCHICAL_ALLGATHER": 1}
 )

@@ -15,16 +15,16 @@ PATHS = {
 
 
 @pytest.mark.parametrize("first_size", [1, 2, 3, 4, 8])
-def test_sums_are_right_and_the_same_bits_on_all_ranks_and_paths(world, first_size):
+def test_sums_are_right_and_the_same_bits_on_all_ranks_and_cpus(world, first_size):
     assert world.size == 8
     ranks = list(range(first_size) if world.rank < first_size else range(first_size, 8))
-    digests = set()
-    for variables in PATHS.values():
+    digests = {}
+    for path, variables in PATHS.items():
         with initialized(variables, ranks) as warnings:
             assert hvd.size() == len(ranks)
-            digests.update(hvd.allgather_object(check_sums()))
+            (digests[path],) = set(hvd.allgather_object(check_sums()))
         assert not warnings
-    assert len(digests) == 1
+    assert digests["shared memory"] == digests["portable loops"]
     meet(world)
 
 

@@ -17,7 +17,7 @@ LONG = 1_000_003
 @pytest.fixture(autouse=True)
 def _short_slices(monkeypatch):
     monkeypatch.setattr(host_plan, "_HOST_SLICE_BYTES", 8_000)
-    monkeypatch.setattr(host_plan, "_NETWORK_SLICE_BYTES", 8_000)
+    monkeypatch.setattr(host_plan, "_PIECES_IN_A_SLICE", 1 / 64)
 
 
 def values(rank, count, dtype="float32"):

@@ -5,7 +5,7 @@ import operator
 import pickle
 from typing import NamedTuple
 
-from kvstore_hvd._native import Cycle, Queue, Replays
+from kvstore_hvd._native import Cycle, Pipeline, Queue, Replays
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.controller import Controller, Rules
 from kvstore_hvd.control.messages import Report, Tuning
@@ -44,7 +44,7 @@ class LoneCycle:
     """A cycle that never sleeps and has no peers, so the result of its round is its own offer."""
 
     def __init__(self, queue):
-        self._cycle = Cycle(queue, Replays(), [])
+        self._cycle = Cycle(queue, Replays(), Pipeline(), None)
         self.round, self.flush = self._cycle.round, self._cycle.flush
 
     def advance(self, header, standing, _patience, must_attend_rounds):

@@ -103,7 +103,7 @@ class Cluster:
         """`host_of` has a host's number for each rank."""
         monkeypatch.setattr(mpi, "allgather_objects", _Comm.allgather)
         monkeypatch.setattr(mpi, "duplicate", lambda c: _Comm(c.board, (c.key, "copy"), c.rank, c.size))
-        monkeypatch.setattr(staging, "make_route", _Route)
+        monkeypatch.setattr(staging.Routes, "through_mpi", lambda routes, tiers: _Route(routes._comm, tiers))
         monkeypatch.setattr(_native, "update_bytes", lambda _: 0)
         board = Switchboard()
         self.ranks = [Rank(number, host_of, board, Settings(**settings)) for number in range(len(host_of))]

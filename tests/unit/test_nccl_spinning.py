@@ -9,7 +9,7 @@ from array import array
 import numpy as np
 import pytest
 
-from kvstore_hvd._native import Cycle, Queue, Replays
+from kvstore_hvd._native import Cycle, Pipeline, Queue, Replays
 from kvstore_hvd.control.operation import CPU, DType, Kind, Operation
 from support.gpu_cluster import Cluster, make_batch
 from support.gpu_on_host import NOT_READY, Event
@@ -48,7 +48,7 @@ def open_bucket(queue, device, cycle_seconds):
 def advance(queue):
     """The bits of the next round, and whether this thread slept before it."""
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-    agreed = Cycle(queue, Replays(), []).advance(bytes(8), bytes(8), LONG, False)
+    agreed = Cycle(queue, Replays(), Pipeline(), None).advance(bytes(8), bytes(8), LONG, False)
     return agreed[8], resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before
 
 

@@ -26,7 +26,7 @@ def allreduce_on_paper(tiers_by_rank):
     for step, index in steps(depth):
         before = list(held)
         for rank, tiers in enumerate(tiers_by_rank):
-            peers, owners = tiers[index]
+            peers, owners, _ = tiers[index]
             assert all(tiers_by_rank[peer][index] == tiers[index] for peer in peers)
             if step is Step.ALLGATHER:
                 held[rank] = {element: total for peer in peers for element, total in before[peer].items()}

@@ -6,10 +6,10 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from kvstore_hvd._native import Transfer
+from kvstore_hvd._native import Pipeline, Transfer
 from kvstore_hvd.backends import mpi
 from kvstore_hvd.backends.group import Group, Peers
-from kvstore_hvd.backends.host_route import make_route
+from kvstore_hvd.backends.host_route import Routes
 from kvstore_hvd.backends.nccl.contexts import Context
 from kvstore_hvd.backends.nccl.cuda import Cuda
 from kvstore_hvd.backends.nccl.plan import Call
@@ -24,7 +24,7 @@ class HostLink:
         """All members make this together. Its communicator is its own because another thread uses it."""
         self._cuda = cuda
         self._comm = mpi.duplicate(group.comm)
-        self._route = make_route(self._comm, [Tier(peers, len(peers))])
+        self._route = Routes(self._comm, Pipeline()).through_mpi([Tier(peers, len(peers), len(peers))])
 
     def allreduce(
         self, calls: Sequence[Call], contexts: Sequence[Context], buffers: Sequence[int], keep: list[Any]

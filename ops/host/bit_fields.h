@@ -1,0 +1,18 @@
+// Packs small unsigned integers, of one or four bytes each, into as many bits as they need.
+#pragma once
+
+#include <cstddef>
+
+namespace hvd {
+
+struct BitFields {
+  size_t item, width;  // bytes of an integer in memory, and bits on the wire
+
+  static BitFields for_values_up_to(size_t largest, size_t item) { return {item, size_t(64 - __builtin_clzll(largest))}; }
+
+  size_t packed_bytes(size_t count) const;
+  void pack(const char* values, size_t count, char* packed) const;
+  void unpack(const char* packed, size_t count, char* values) const;
+};
+
+}  // namespace hvd
