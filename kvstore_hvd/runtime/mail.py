@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 import threading
 import time
 from collections import deque
@@ -17,6 +18,8 @@ from kvstore_hvd.errors import CollectiveError
 _PUMP_SECONDS = 0.001
 _MEETING_SECONDS = 0.01
 _LIVELY_SECONDS = 0.05  # one question is often followed by another
+_PIECE_BYTES = 2**30  # Open MPI refuses a message of over 2 GiB
+_LAST_PIECE, _MORE_PIECES = 0, 1  # tags
 
 
 class Mail:
@@ -29,7 +32,8 @@ class Mail:
         self._comm = comm
         self.lock = threading.RLock()
         self._sending: list[MPI.Request] = []
-        self._receiving: dict[int, deque[MPI.Request]] = {}
+        self._receiving: dict[int, deque[tuple[MPI.Request, bytearray, int]]] = {}  # with the tags
+        self._pieces: dict[int, list[bytearray]] = {}  # of each sender's unfinished message
         self._answers: dict[int, dict[int, Any]] = {}
         self._question_numbers = itertools.count(1)
         self._answering: list[MPI.Request] = []
@@ -44,7 +48,10 @@ class Mail:
                 self._deliver(rank, topic, content, question)
                 return None
             # A synchronous send completes only once it is matched, which is how `close` knows the end.
-            self._sending.append(self._comm.issend((topic, content, question), rank))
+            data = memoryview(pickle.dumps((topic, content, question), pickle.HIGHEST_PROTOCOL))
+            for start in range(0, len(data), _PIECE_BYTES):
+                tag = _MORE_PIECES if start + _PIECE_BYTES < len(data) else _LAST_PIECE
+                self._sending.append(self._comm.Issend(data[start : start + _PIECE_BYTES], rank, tag))
             return self._sending[-1]
 
     def ask_all(self, topic: str, content: Any, seconds: float) -> dict[int, Any]:
@@ -75,12 +82,16 @@ class Mail:
                 return False
             status = MPI.Status()
             # A probe that finds nothing also drives progress, so only the second miss means an empty box.
-            while message := self._comm.improbe(status=status) or self._comm.improbe(status=status):
-                self._receiving.setdefault(status.source, deque()).append(message.irecv())
+            while message := self._comm.Improbe(status=status) or self._comm.Improbe(status=status):
+                piece = bytearray(status.Get_count())
+                arrival = message.Irecv(piece), piece, status.tag
+                self._receiving.setdefault(status.source, deque()).append(arrival)
             for sender, requests in list(self._receiving.items()):
-                while requests and (result := requests[0].test())[0]:
-                    requests.popleft()
-                    self._deliver(sender, *result[1])  # type: ignore[misc]
+                while requests and requests[0][0].Test():
+                    _, piece, tag = requests.popleft()
+                    self._pieces.setdefault(sender, []).append(piece)
+                    if tag == _LAST_PIECE:
+                        self._deliver(sender, *pickle.loads(b"".join(self._pieces.pop(sender))))
                 if not requests:
                     del self._receiving[sender]
             self._sending = [request for request in self._sending if not request.Test()]

@@ -47,6 +47,22 @@ def test_a_tensor_over_2_gib(mpi, shared_memory):
     check(run_script(mpi, code, env={"KVSTORE_HVD_SHARED_MEMORY": shared_memory}, deadline=300), fails=False)
 
 
+@pytest.mark.parametrize(("nbytes", "piece"), [(10**5, 999), pytest.param(2**31 + 9, 0, marks=LONG)])
+def test_a_long_answer_between_ranks_travels_in_pieces(nbytes, piece):
+    code = f"""
+    from kvstore_hvd.runtime import mail, session
+    mail._PIECE_BYTES = {piece} or mail._PIECE_BYTES
+    pattern = bytes(range(251))
+    session.runtime.mail.handlers["shard"] = lambda _, nbytes: pattern * (nbytes // 251 + 1)
+    hvd.barrier()
+    for nbytes in ({nbytes}, 1) if rank == 0 else ():
+        answer = session.runtime.mail.ask([1], "shard", nbytes, 200)[1]
+        assert answer.count(pattern) == nbytes // 251 + 1 == len(answer) / 251
+    hvd.barrier()
+    """
+    check(run_script("openmpi", code, deadline=300), fails=False)
+
+
 @under_both_mpis
 def test_restarts_leave_no_threads_files_or_windows(mpi):
     code = """
