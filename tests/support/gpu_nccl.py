@@ -61,6 +61,7 @@ class RecordingNccl:
         return next(self._serials).to_bytes(128, "little")
 
     def create(self, seats, use_device):
+        assert len({seat.device for seat in seats}) == len(seats), "one group initializes a device twice"
         comms = [next(self._serials) for _ in seats]
         self.seats.update(zip(comms, seats))
         self.log.append(("create", comms))

@@ -117,6 +117,23 @@ def test_an_integer_average_neither_overflows_nor_rounds_down(monkeypatch, dtype
         cluster.each(run)
 
 
+@pytest.mark.parametrize("kind", [Kind.ALLREDUCE, Kind.REDUCESCATTER], ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("divisor", "postscale"), [(3, 1.0), (1, 1 / 3)], ids=["average", "postscale"])
+def test_a_mean_of_float16_does_not_overflow_on_the_way(monkeypatch, kind, dtype, divisor, postscale):
+    tiny = 2.0**-24 * (dtype == "float16")  # which dividing first would lose
+
+    def run(rank):
+        own = np.array([[32768 + 8192 * rank.number, tiny]] * 3, dtype)
+        result = np.zeros_like(own if kind is Kind.ALLREDUCE else own[:1])
+        operation = Operation(kind, postscale=postscale, half_on_wire=True)
+        rank.run(make_batch(operation, [own], 3, divisor=divisor), [(own, result)])
+        assert result.tolist() == [[40960, tiny]] * len(result)
+
+    with Cluster(monkeypatch, [0] * 3) as cluster:
+        cluster.each(run)
+
+
 def test_compression_casts_inside_the_pack(monkeypatch):
     def run(rank):
         own = [np.full(8, 1 / 3, "float32"), np.full(8, 1 / 3, "float32")]

@@ -25,6 +25,10 @@ def start_sum(rank, arrays, devices=1, process_set=0, **options):
     )
 
 
+def created(rank):
+    return [comm for _, comms in rank.calls("create") for comm in comms]
+
+
 @pytest.fixture
 def solo(monkeypatch):
     """One rank that takes the whole path."""
@@ -68,7 +72,8 @@ def test_another_ranks_device_order_makes_new_communicators(monkeypatch):
 def test_rings_are_made_together_and_each_has_its_own_communicator_and_stream(solo):
     for ring in (0, 1, 0, 1):
         assert start_sum(solo, ones(), ring=ring).result() == ""
-    ((_, comms),) = solo.calls("create")
+    comms = created(solo)
+    assert [call[0] for call in solo.calls("create", "allreduce")][:3] == ["create", "create", "allreduce"]
     assert [call[1] for call in solo.calls("allreduce")] == comms * 2
     assert len({call[2] for call in solo.calls("allreduce")}) == 2
 
@@ -173,7 +178,7 @@ def test_a_set_is_destroyed_in_the_order_of_its_making_and_before_its_memory(sol
     other = solo.join_set(1, [0])
     for process_set, device in ((1, 0), (0, 0), (1, 1)):
         start_sum(solo, ones(), ((device,),), process_set).result()
-    first, _, third = (comms for _, comms in solo.calls("create"))
+    first, third = created(solo)[:2], created(solo)[4:]
     solo.log.clear()
     solo.backend.release(other)
     assert solo.log[:4] == [("destroy", comm) for comm in first + third]
@@ -194,7 +199,7 @@ def test_an_asynchronous_error_aborts_all_and_fails_what_is_pending(solo):
     assert solo.backend.fault() == ""
     solo.cuda.running.clear()
     pending = [start_sum(solo, ones(), ring=ring) for ring in (0, 1)]
-    comms = solo.calls("create")[0][1]
+    comms = created(solo)
     solo.nccl.errors[comms[1]] = "remote process exited"
     fault = solo.backend.fault()
     assert fault == "NCCL failed on GPU 0, among ranks [0]: remote process exited"

@@ -91,7 +91,10 @@ class Nccl:
         return bytes(unique_id)
 
     def create(self, seats: Sequence[Seat], use_device: Callable[[int], None]) -> list[int]:
-        """A communicator for each seat, all made in one group call. It waits for the other ranks."""
+        """A communicator for each seat, all made in one group call, so each on another device.
+
+        It waits for the other ranks.
+        """
         handles = [c_void_p() for _ in seats]
         with self._deferring():
             for handle, seat in zip(handles, seats):

@@ -105,14 +105,15 @@ class ContextMaps:
             )
             for link, slot, context, name in places
         ]
-        try:
-            comms = self._nccl.create(seats, self._cuda.use)
-        except CollectiveError as error:
-            raise CollectiveError(shared_gpu(group, gpus) or str(error)) from error
-        with self._lock:
-            for (link, _, context, _), comm in zip(places, comms):
-                context.comms[link.name] = comm
-                self._comms[comm] = group, context.device
+        for first in range(0, len(seats), copies):
+            try:
+                comms = self._nccl.create(seats[first : first + copies], self._cuda.use)
+            except CollectiveError as error:
+                raise CollectiveError(shared_gpu(group, gpus) or str(error)) from error
+            with self._lock:
+                for (link, _, context, _), comm in zip(places[first:], comms):
+                    context.comms[link.name] = comm
+                    self._comms[comm] = group, context.device
 
     def settle(self) -> None:
         """Wait until all that has been launched is finished."""

@@ -171,17 +171,25 @@ def _reduce_call(group: Group, section: _Section, start: int, nbytes: int, root:
 
 
 def _sections(batch: Batch, group: Group) -> Iterator[_Section]:
-    operation = batch.operation
+    operation, terms = batch.operation, group.size * batch.operation.copies
     everything = [tensor for entry in batch.entries for tensor in entry.tensors]
     for dtype in batch.dtypes:
         combiner = operation.combiner(dtype)
         element = _ELEMENTS.get(dtype, dtype)
         wire = element if dtype in _ELEMENTS else operation.wire_dtype(dtype, group.size)
+        prescale, postscale = float(operation.prescale), float(operation.postscale)
+        # NCCL sums in the wire's type, so a sum of float16 may overflow although the scaled result fits.
+        if wire is DType.float16 and combiner is Reduction.SUM and 0 < abs(postscale) < batch.divisor:
+            if element is DType.float16:
+                wire = DType.float32
+            else:  # the script has asked for fewer bytes, so the terms shrink instead
+                shrink = 2.0 ** math.ceil(math.log2(min(batch.divisor / abs(postscale), terms)))
+                prescale, postscale = prescale / shrink, postscale * shrink
         indices = [index for index, tensor in enumerate(everything) if tensor.dtype is dtype]
         tensors = [everything[index] for index in indices]
         counts = np.array([tensor.nbytes // element.itemsize for tensor in tensors], np.int64)
-        pack = Cast(element, wire, float(operation.prescale), 1, _neutral_bits(dtype, wire, combiner))
-        unpack = Cast(wire, element, float(operation.postscale), batch.divisor)
+        pack = Cast(element, wire, prescale, 1, _neutral_bits(dtype, wire, combiner))
+        unpack = Cast(wire, element, postscale, batch.divisor)
         yield _Section(np.array(indices), tensors, counts, pack, unpack, combiner)
 
 
