@@ -5,7 +5,7 @@
 
 typedef unsigned long long Address;
 
-// backends/nccl/tiles.py has the same numbers.
+// ops/gpu/lane.cc has the same numbers.
 const int kThreads = 256;
 const int kTileBytes = 16384;  // of the wider type
 const int64 kNoSource = -1;

@@ -62,27 +62,28 @@ def hold_until_given(arrays: list[Any], numbers: Numbers, /) -> None:
 def read_blocked(array: Any, target: int, nbytes: int, /) -> bool:
     """For an MXNet array that no op is writing: if it has a blocked layout, copy its values and say so."""
 
-def bind_gpu(device: int, driver: bytes, context: int, stream: int, /) -> None:
-    """This and the next three are in ops/update/gpu_update.h."""
+def bind_gpu(number: int, device: Device, stream: int, /) -> None:
+    """This and the next are in ops/update/gpu_update.h."""
 
 def bind_update_kernels(device: int, formula: int, dtype: int, kernels: Sequence[int], /) -> None: ...
-def update_bytes(transfer: Transfer, /) -> int: ...
-def launch_updates(
-    transfer: Transfer,
-    stream: int,
-    pinned: int,
-    memory: int,
-    base: int,
-    offsets: bytes,
-    hold_sums: bool,
-    are_half: bool,
-    /,
-) -> None: ...
-def table_of_weights(transfer: Transfer, /) -> bytes:
-    """The table of a sharded update, with its weights as the outputs."""
+def await_launch(ticket: Ticket, seconds: float, /) -> bool:
+    """Whether the use is on a GPU's stream, or has ended."""
 
-def residuals_of(transfer: Transfer, /) -> bytes:
-    """An int64 address for each row, or 0."""
+def end_of(ticket: Ticket, /) -> Event | None:
+    """The event at which the use is complete, if it is on a GPU's stream and has not ended."""
+
+def take_in(arrays: list[Any], written: bool, /) -> tuple[bytes, bytes, object] | None:
+    """The tensors' words of a signature, a transfer's table, and what keeps the memory. It orders no streams.
+
+    The list has DLPack capsules, or arrays of one library with DLPack's C exchange API. The result is None
+    unless all can be exchanged as they are, on one device. If they are `written`, they are the outputs too.
+    """
+
+def read_capsule(capsule: object, /) -> tuple[int, int | None, list[int], bool, bool]:
+    """DLPack's address, type if it is ours, and shape, and whether it is row-major, and writable."""
+
+def current_stream(array: Any, device: int, /) -> int | None:
+    """That of the array's library on this GPU, if it has DLPack's C exchange API."""
 
 def set_update_threads(threads: int, /) -> None: ...
 def use_simd(wanted: bool, /) -> str:
@@ -153,8 +154,9 @@ class Transfer:
         """A transfer over memory that no queue knows of, from rows as `table` gives them."""
     def table(self) -> bytes:
         """Five int64 for each row: input address, output address, bytes of input, dtype, device."""
-    def ready_events(self) -> list[int]:
-        """CUDA events that callers recorded on their streams. Wait for them before touching the rows."""
+    def time_phases(self) -> None:
+        """Before it starts. On a GPU, `times` has no phases without this."""
+    def ring(self) -> int: ...
     def uses(self) -> list[tuple[int, float, float]]:
         """For each entry its tag, and when it was submitted and ready, on time.monotonic()."""
     def times(self) -> tuple[float, float, float, float] | None:
@@ -315,14 +317,13 @@ class Queue:
     def await_drained(self, seconds: float, /) -> bool: ...
     def set_batching(self, cycle_seconds: float, threshold: int, /) -> None: ...
     def set_gpu_spin(self, seconds: float, /) -> None:
-        """Let the coordinator spin this long for the next GPU tensor of a bucket, or for events."""
+        """Let the coordinator spin this long for the next GPU tensor of a bucket."""
+    def gpu_spin(self) -> float: ...
     def set_idle_spin(self, seconds: float, /) -> None:
         """Let the coordinator spin this long for any tensor before it sleeps."""
     def end_step(self) -> None: ...
     def waited(self) -> float:
         """Summed over the steps: the seconds from the last tensor's being ready to the last one's release."""
-    def spin_for_events(self, query: int, events: Sequence[int], /) -> bool:
-        """Whether the C function `query` gave 0 for all events, in time and before the queue had news."""
     def wake(self) -> None: ...
     def close(self, reason: str, /) -> None:
         """Refuse further uses, with this message, except from the coordinator's thread."""
@@ -351,3 +352,69 @@ class Cycle:
     def lateness(self) -> tuple[float, int, float, float]:
         """Seconds that this rank kept others waiting before the last round; the number of that round,
         this rank's seconds in it, and how many of those it had work waiting."""
+
+@final
+class Device:
+    """One GPU, for native code; see ops/gpu/device.h. Streams are addresses. It need not be current."""
+
+    def __init__(self, driver: bytes, context: int, /) -> None: ...
+    def is_capturing(self, stream: int, /) -> bool: ...
+    def record(self, stream: int, sleeps: bool = False, /) -> Event:
+        """Unless it `sleeps`, a wait for the event spins."""
+    def trim(self) -> None: ...
+
+@final
+class Event:
+    def handle(self) -> int:
+        """CUDA's, which is valid as long as this object."""
+    def has_happened(self) -> bool: ...
+    def wait(self) -> None: ...
+    def hold_up(self, stream: int, /) -> None:
+        """Make the stream wait for it."""
+
+# A kernel for each slot; the bytes of a source's and a target's element; a Cast's scale, divisor and neutral
+# bits, and whether it is a copy; and for each piece four int64, as the columns of a plan's Move.
+_Move = tuple[Any, ...]
+
+@final
+class Lane:
+    """One device's part of a ring; see ops/gpu/lane.h."""
+
+    def __init__(self, device: Device, stream: int, grow: int, is_batched: bool, /) -> None: ...
+    def add_comm(self, comm: int, /) -> None: ...
+    def move_alone(self, key: bytes, move: _Move, base: int, /) -> None:
+        """A pack without a batch, for testing and timing the kernel. The pieces' tensors all start at 0."""
+
+@final
+class Rings:
+    """Those of one process set and ordering of devices."""
+
+@final
+class Launcher:
+    """What all GPU batches of a back end share; see ops/gpu/launcher.h."""
+
+    def __init__(self, nccl: bytes, spin_seconds: float, /) -> None: ...
+    def add_rings(self, process_set: int, lanes: Sequence[Sequence[Lane]], /) -> Rings: ...
+    def remove_rings(self, rings: Rings, /) -> None: ...
+    def launch_on_a_thread(self) -> None: ...
+    def settle(self) -> None: ...
+    def close(self) -> None: ...
+    def stop(self, reason: str, /) -> None: ...
+    def reason_to_stop(self) -> str: ...
+    def fail_flights(self, error: str, /) -> None: ...
+    def call_under_way(self) -> tuple[int, int] | None: ...
+
+def gpu_plan(
+    launcher: Launcher,
+    rings: Rings,
+    ring_count: int,
+    layout: bytes,
+    packs: Sequence[_Move],
+    encodes: Sequence[tuple[str, Any]],
+    stages: Sequence[tuple[str, Any]],
+    unpacks: Sequence[_Move],
+    decodes: Sequence[tuple[str, Any]],
+    sums: tuple[bytes, bool, bool] | None,
+    /,
+) -> Replay:
+    """How a batch runs on GPUs; see ops/gpu/program.h. backends/nccl/program.py writes the arguments."""

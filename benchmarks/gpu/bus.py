@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import math
 import sys
 import time
@@ -15,7 +16,7 @@ from timing import Time, cupy, machine, print_table, save
 
 import kvstore_hvd as hvd
 from kvstore_hvd.backends.nccl import default_device
-from kvstore_hvd.backends.nccl.api import Seat
+from kvstore_hvd.backends.nccl.api import COMBINERS, TYPES, Seat
 from kvstore_hvd.backends.nccl.loading import load_cuda, load_nccl
 from kvstore_hvd.control.operation import DType, Reduction
 
@@ -33,9 +34,14 @@ def measure(name: str, comm: int, warm_ups: int, repeats: int) -> dict[str, Time
     arrays = [cupy.empty(shape, "float32") for shape in WORK[name]]
     flat = cupy.empty(sum(each.size for each in arrays), "float32")
 
+    allreduce = ctypes.CDLL("libnccl.so.2").ncclAllReduce  # the one that is loaded
+    allreduce.argtypes = [*[ctypes.c_size_t] * 3, *[ctypes.c_int] * 2, *[ctypes.c_size_t] * 2]
+
     def plain() -> None:
         address = flat.data.ptr
-        load_nccl().allreduce(address, address, comm, stream.ptr, flat.size, DType.float32, Reduction.SUM)
+        allreduce(
+            address, address, flat.size, TYPES[DType.float32], COMBINERS[Reduction.SUM], comm, stream.ptr
+        )
         stream.synchronize()
 
     def ours() -> None:

@@ -12,11 +12,11 @@ import numpy as np
 from models import BERT_BASE, RESNET50
 from timing import Time, cupy, device_times, machine, print_table, save, torch
 
+from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.layout import round_up, starts
 from kvstore_hvd.backends.nccl.loading import load_cuda
-from kvstore_hvd.backends.nccl.packer import Packer
-from kvstore_hvd.backends.nccl.tiles import Cast
 from kvstore_hvd.control.operation import DType
+from support.gpu_reference import Mover
 
 # The obvious batched copy, given its best chance: a full block, and vectors wherever alignment allows.
 BLOCK_PER_TENSOR = """
@@ -34,10 +34,11 @@ Sides = dict[str, Callable[[], object]]
 
 
 class Gradients:
-    """Separate arrays and their places in a fusion buffer, on the current stream."""
+    """Separate arrays and their places in a fusion buffer, on the mover's stream, which must be current."""
 
-    def __init__(self, shapes: list[tuple[int, ...]], odd: bool) -> None:
+    def __init__(self, shapes: list[tuple[int, ...]], odd: bool, mover: Mover) -> None:
         """With `odd`, each has an odd size and starts 4, 8 or 12 bytes past a 16-byte boundary."""
+        self._mover = mover
         counts = np.array([math.prod(shape) | odd for shape in shapes])
         skips = [(1 + index % 3) * odd for index in range(len(shapes))]
         self.arrays = [
@@ -53,13 +54,10 @@ class Gradients:
         self.outward = self.inward[:, [1, 0, 2]]
 
     def our_sides(self, scale: float, suffix: str = "") -> Sides:
-        stream, cast = cupy.cuda.get_current_stream(), Cast(DType.float32, DType.float32, scale)
-        packer, staging = Packer(load_cuda(), stream, True, stream.synchronize), []
-        packs, unpacks = packer.prepare("", [(cast, self.inward)], [(cast, self.outward)], staging)
-        stream.synchronize()
+        cast, ways = Cast(DType.float32, DType.float32, scale), {"pack": self.inward, "unpack": self.outward}
         return {
-            f"pack{suffix}": partial(packer.launch, packs, 0, 0),
-            f"unpack{suffix}": partial(packer.launch, unpacks, 0, 0),
+            way + suffix: partial(self._mover.launcher(f"{scale} {hash(pieces.tobytes())}", cast, pieces), 0)
+            for way, pieces in ways.items()
         }
 
     def other_sides(self) -> Sides:
@@ -98,7 +96,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=31)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
-    stream = cupy.cuda.Stream(non_blocking=True).use()
+    mover = Mover(load_cuda())
+    stream = mover.stream.use()
     if torch:
         torch.cuda.set_stream(torch.cuda.ExternalStream(stream.ptr))
     print(f"{machine()}\nMicroseconds, median (quartiles) of {options.repeats}\n")
@@ -106,7 +105,7 @@ def main() -> None:
     for model, shapes in (("ResNet-50", RESNET50), ("BERT-base", BERT_BASE)):
         for odd in (False, True):
             work = f"{model}, {'odd and misaligned' if odd else 'aligned'}"
-            times = results[work] = measure(Gradients(shapes, odd), options.repeats)
+            times = results[work] = measure(Gradients(shapes, odd, mover), options.repeats)
             flat = times["one flat copy"].median
             rows = [(name, time, f"{flat / time.median:.0%}") for name, time in times.items()]
             print_table([(work, "time", "of the flat copy's speed"), *rows])

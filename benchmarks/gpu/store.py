@@ -14,7 +14,9 @@ from models import RESNET50
 from pack import Gradients
 from timing import Time, cupy, device_times, machine, print_table, save, torch
 
+from kvstore_hvd.backends.nccl.loading import load_cuda
 from support.gpu_arrays import as_ndarray
+from support.gpu_reference import Mover
 
 WARM_UPS = 30
 Step = Callable[[], dict[str, float]]
@@ -65,8 +67,9 @@ def torch_step(arrays: list[Any]) -> Step:
 
 def device_time(repeats: int) -> Time:
     """Pack and unpack, back to back. On one rank NCCL has nothing to do in place."""
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        gradients = Gradients(RESNET50, odd=False)
+    mover = Mover(load_cuda())
+    with mover.stream as stream:
+        gradients = Gradients(RESNET50, False, mover)
         pack, unpack = gradients.our_sides(1.0).values()
         return device_times({"": lambda: (pack(), unpack())}, stream, repeats)[""]
 

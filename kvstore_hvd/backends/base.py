@@ -25,11 +25,8 @@ class Work(NamedTuple):
     batch: Batch
     group: Group
     transfer: Transfer
-    ring: int
     # Set while a timeline is recorded: call it with the phases just before finishing the transfer.
     report: Callable[[Sequence[Phase]], None] | None = None
-    # Set if the coordinator has nothing to do after this work: `Queue.spin_for_events`.
-    spin_for_events: Callable[[int, Sequence[int]], bool] | None = None
 
 
 class Backend(abc.ABC):
@@ -39,18 +36,11 @@ class Backend(abc.ABC):
     def accepts(self, batch: Batch) -> bool:
         """Whether this back end can run the batch. The first that can, does."""
 
+    @abc.abstractmethod
     def native_plan(self, batch: Batch, group: Group) -> Replay | None:
-        """How the batch runs without Python, if it can. Then `run` is not called.
+        """How the batch runs without Python, if it can. `HostBackend.run` takes the others.
 
         When the same cached entries come again, the native loop may start the plan without asking.
-        """
-        return None
-
-    @abc.abstractmethod
-    def run(self, work: Work) -> None:
-        """Start the work, and see to it that its transfer is finished, from any thread.
-
-        An exception leaves the ranks out of step, so the runtime ends the job with its message.
         """
 
     @abc.abstractmethod
@@ -61,9 +51,10 @@ class Backend(abc.ABC):
     def close(self) -> None:
         """Stop any threads. All groups have been released."""
 
-    def fault(self) -> str:
+    def fault(self, explain: Callable[[str], str] = str) -> str:
         """A failure that no call could report. The watchdog thread polls this and ends the job on one.
 
-        Before returning one, abort the communicators and fail the transfers in flight.
+        Before returning one, abort the communicators and fail the transfers in flight, with what
+        `explain` makes of the reason.
         """
         return ""

@@ -63,6 +63,7 @@ class HostBackend(Backend):
         return batch.prepared
 
     def run(self, work: Work) -> None:
+        """An exception leaves the ranks out of step, so the runtime ends the job with its message."""
         start = time.monotonic()
         if work.batch.operation.kind is Kind.ALLTOALL:
             alltoall(work.group, work.batch, work.transfer)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from kvstore_hvd._native import Transfer
-from kvstore_hvd.collectives.foreign import Source
+from kvstore_hvd.collectives import dlpack
+from kvstore_hvd.collectives.foreign import Sources, gpu_support
 from kvstore_hvd.control.operation import CPU
 
 
@@ -21,10 +22,23 @@ def checksum(values: Any) -> int:
         isinstance(values, np.ndarray) and not values.dtype.hasobject
     ):  # also of types that cannot be exchanged
         return zlib.crc32(values.tobytes(), zlib.crc32(repr((values.dtype, values.shape)).encode()))
-    source = Source(values, written=False)
-    if source.device != CPU:
-        source = Source(values.get() if hasattr(values, "get") else values.cpu(), written=False)
-    return _of_memory(source.address, source.spec.nbytes, zlib.crc32(repr(source.spec).encode()))
+    return _of_sources(Sources([values], written=False))[0]
+
+
+def checksums(arrays: list[Any]) -> list[int]:
+    """The `checksum` of each. Where one GPU has them all, it is waited for once."""
+    taken = dlpack.take_in(arrays, False) if arrays else None
+    return _of_sources(Sources(arrays, written=False)) if taken else list(map(checksum, arrays))
+
+
+def _of_sources(sources: Sources) -> list[int]:
+    addresses, sizes = sources.table[0::5], sources.table[2::5]
+    starts = [zlib.crc32(repr(spec).encode()) for spec in sources.specs()]
+    if sources.device == CPU:
+        return list(map(_of_memory, addresses, sizes, starts))
+    return list(
+        map(zlib.crc32, gpu_support().download(sources.device, sources.record(), addresses, sizes), starts)
+    )
 
 
 def checksums_of_inputs(transfer: Transfer) -> list[int]:

@@ -18,14 +18,14 @@ import numpy as np
 
 from kvstore_hvd._native import Numbers, Ticket, Transfer, connect_batch_norm, push_update
 from kvstore_hvd.collectives import engine, paddle_tensors, sparse
-from kvstore_hvd.collectives.checksums import checksum, checksums_of_inputs
+from kvstore_hvd.collectives.checksums import checksums, checksums_of_inputs
 from kvstore_hvd.collectives.engine import error_type_for, on_engine
-from kvstore_hvd.collectives.foreign import Output, Source, shape_of
+from kvstore_hvd.collectives.foreign import Sources, shape_of
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.poll_result import PollResult, encode_note
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import INTERNAL, NAMED, UNNAMED, space_prefix
-from kvstore_hvd.control.operation import CPU, Kind, Operation, Signature
+from kvstore_hvd.control.operation import CPU, Kind, Operation
 from kvstore_hvd.runtime.reply import Reply
 from kvstore_hvd.runtime.spaces import Space
 
@@ -43,7 +43,6 @@ _POLL = Operation(Kind.POLL, optional=True)
 _QUIET_POLL = _POLL._replace(quiet=True)
 
 encode = functools.lru_cache(maxsize=32768)(Operation.encode)
-_encode_signature = functools.lru_cache(maxsize=1024)(Signature.encode)
 
 
 class Result(enum.Enum):
@@ -134,11 +133,18 @@ class Communicator:
         self.calls.clear()
 
     def run(
-        self, name: Name, operation: Operation, priority: int, tensors: list[Any], wanted: Wanted
+        self,
+        name: Name,
+        operation: Operation,
+        priority: int,
+        tensors: list[Any],
+        wanted: Wanted,
+        on_stream: bool = False,
     ) -> list[Any]:
-        """The outputs: at once for an engine's arrays, and once they are filled for others."""
+        """The outputs: at once for an engine's arrays, and for others after `wait` or `wait_on_stream`."""
         if not on_engine(tensors):
-            return self.start(name, operation, priority, tensors, wanted).wait()
+            handle = self.start(name, operation, priority, tensors, wanted)
+            return handle.wait_on_stream() if on_stream else handle.wait()
         outputs = _engine_outputs(tensors, wanted)
         self._call(self._coordinator.queue.push, name, encode(operation), priority, tensors, outputs)
         return outputs
@@ -161,20 +167,17 @@ class Communicator:
             ticket = self._push_tracked(name, operation, priority, tensors, outputs)
             return Handle(ticket, lambda: outputs, error_type=error_type_for(tensors))
 
-        sources = [Source(tensor, written=wanted is Result.IN_PLACE) for tensor in tensors]
-        results: list[Callable[[], Any]]
+        sources = Sources(tensors, written=wanted is Result.IN_PLACE)
+        result: Callable[[], list[Any]]
         if wanted is Result.IN_PLACE:
-            addresses, results = [each.address for each in sources], [each.written_back for each in sources]
+            result = sources.written_back
         elif wanted is Result.NONE:
-            addresses, results = [0] * len(sources), [lambda: None] * len(sources)
+            result = ([None] * len(tensors)).copy
         else:
-            made = [
-                Output(s, s.spec.shape if isinstance(wanted, Result) else wanted(s.spec.shape))
-                for s in sources
-            ]
-            addresses, results = [each.address for each in made], [each.as_array for each in made]
-        ticket, event = self._submit(name, operation, priority, sources, addresses)
-        return Handle(ticket, lambda: [result() for result in results], keep=(sources, event))
+            shapes = [shape if isinstance(wanted, Result) else wanted(shape) for _, shape in sources.specs()]
+            sources.table[1::5], result = array("q", sources.allocate(shapes, True)), sources.outputs
+        ticket, event = self._submit(name, operation, priority, sources)
+        return Handle(ticket, result, event, sources=sources)
 
     def start_ragged(self, name: Name, operation: Operation, priority: int, tensors: list[Any]) -> Handle:
         """An allgather or alltoall. The result is the outputs, and for each the rows from each member."""
@@ -182,7 +185,7 @@ class Communicator:
             return Handle(None, lambda: ([], []))
         if not all(map(shape_of, tensors)):
             raise ValueError(f"An {operation.kind} needs at least one dimension. Reshape the scalar to (1,).")
-        sources = [] if on_engine(tensors) else [Source(tensor, written=False) for tensor in tensors]
+        sources = None if on_engine(tensors) else Sources(tensors, written=False)
         made: list[Any] = []
         rows: list[Sequence[int]] = []
 
@@ -191,38 +194,36 @@ class Communicator:
             rows.extend(by_output if operation.kind is Kind.ALLGATHER else [by_output[self.position]])
             shapes = [(sum(counts), *spec.shape[1:]) for counts, spec in zip(rows, entry.tensors)]
             if sources:
-                made.extend(map(Output, sources, shapes))
-                return [output.address for output in made]
+                return sources.allocate(shapes, False)
             assert engine.current
             made.extend(map(engine.current.empty, tensors, shapes))
             return [engine.current.address(output) for output in made]
 
         with self._coordinator.executor.expecting(Reply(allocate)) as tag:
             if sources:
-                ticket, event = self._submit(name, operation, priority, sources, [0] * len(sources), tag)
+                ticket, event = self._submit(name, operation, priority, sources, tag)
             else:
                 nothing = [None] * len(tensors)
                 ticket, event = self._push_tracked(name, operation, priority, tensors, nothing, tag), None
         return Handle(
             ticket,
-            lambda: ([output.as_array() for output in made] if sources else made, rows),
+            lambda: (sources.outputs() if sources else made, rows),
             keep=event,
             error_type=error_type_for(tensors),
+            sources=sources,
         )
 
     def prepare(self, name: str, operation: Operation, priority: int, like: list[Any]) -> Prepared:
         """For a group that comes at every step, with the layout of `like` and on no engine."""
-        sources = [Source(tensor, written=False) for tensor in like]
-        specs, devices = tuple(each.spec for each in sources), tuple(each.device for each in sources)
-        signature = Signature(operation, priority, specs, devices).encode()
-        table = array("q", [word for s in sources for word in (0, 0, s.spec.nbytes, s.spec.dtype, s.device)])
+        sources = Sources(like, written=False)
+        signature, table, device = _signature(operation, priority, sources), sources.table, sources.device
 
         def start(inputs: list[int], outputs: list[int], owners: list[Any]) -> Handle:
             table[0::5], table[1::5] = array("q", inputs), array("q", outputs)
-            event = None if devices[-1] == CPU else Source(owners[-1], written=False).stream.record()
-            submit = self._coordinator.queue.submit
-            ticket = submit(self._prefix, name, signature, table.tobytes(), event.ptr if event else 0, 0)
-            return Handle(ticket, keep=(owners, event))
+            newest = None if device == CPU else Sources(owners[-1:], written=False)
+            event, submit = newest.record() if newest else None, self._coordinator.queue.submit
+            ticket = submit(self._prefix, name, signature, table.tobytes(), event.handle() if event else 0, 0)
+            return Handle(ticket, keep=(owners, event), sources=newest)
 
         return start
 
@@ -233,7 +234,7 @@ class Communicator:
         """An operation without tensors. A join gives the last rank to join, and a new process set its id."""
         answer = reply or Reply()
         with self._coordinator.executor.expecting(answer) as tag:
-            return Handle(self._submit(name, operation, 0, [], [], tag)[0], lambda: answer.value)
+            return Handle(self._submit(name, operation, 0, None, tag)[0], lambda: answer.value)
 
     def poll(self, name: str, note: Any, number: float = 0.0) -> Handle:
         """The result is a PollResult. A note is made of built-in numbers, strings and containers."""
@@ -277,7 +278,7 @@ class Communicator:
         reply = Reply(
             lambda *_: (0.0, encode_note(make_note())), lambda raw: then(PollResult.decode(raw)), on_error
         )
-        signature = _encode_signature(Signature(_POLL, 0, (), ()))
+        signature = _signature(_POLL, 0, None)
         with self._coordinator.executor.expecting(reply) as tag:
             self._coordinator.queue.submit(self._prefix, name, signature, b"", 0, tag, False, waiters)
 
@@ -296,7 +297,7 @@ class Communicator:
         read them, and they carry its failure. For `quiet`, see `Operation`.
         """
         arrays, operation = list(labelled.values()), _QUIET_POLL if quiet else _POLL
-        known = None if on_engine(arrays) else list(map(checksum, arrays))
+        known = None if on_engine(arrays) else checksums(arrays)
 
         def vote(_: Entry, transfer: Transfer) -> tuple[float, bytes]:
             return 0.0, encode_note(dict(zip(labelled, known or checksums_of_inputs(transfer))))
@@ -336,26 +337,21 @@ class Communicator:
         return self._call(self._coordinator.queue.push_tracked, name, encode(operation), *arguments)
 
     def _submit(
-        self,
-        name: Name,
-        operation: Operation,
-        priority: int,
-        sources: list[Source],
-        outputs: list[int],
-        tag: int = 0,
+        self, name: Name, operation: Operation, priority: int, sources: Sources | None, tag: int = 0
     ) -> tuple[Ticket, Any]:
         """Also returns the CUDA event that the back end waits for, which must outlive the operation."""
         if not -(2**31) <= operator.index(priority) < 2**31:
             raise ValueError("A priority must fit into 32 bits. Use a smaller one.")
-        specs, devices = tuple(each.spec for each in sources), tuple(each.device for each in sources)
-        signature = _encode_signature(Signature(operation, operator.index(priority), specs, devices))
-        table = array("q")
-        for source, output in zip(sources, outputs):
-            table.extend((source.address, output, source.spec.nbytes, source.spec.dtype, source.device))
-        event = sources[-1].stream.record() if sources and devices[-1] != CPU else None
-        submit = self._coordinator.queue.submit
-        arguments = signature, table.tobytes(), event.ptr if event else 0, tag, operation.quiet
-        return self._call(submit, name, *arguments), event
+        signature = _signature(operation, operator.index(priority), sources)
+        table, event = (sources.table.tobytes(), sources.record()) if sources else (b"", None)
+        arguments = signature, table, event.handle() if event else 0, tag, operation.quiet
+        return self._call(self._coordinator.queue.submit, name, *arguments), event
+
+
+def _signature(operation: Operation, priority: int, sources: Sources | None) -> bytes:
+    """As `Signature.encode` gives it."""
+    layout, count = (sources.layout, len(sources.arrays)) if sources else (b"", 0)
+    return array("q", (len(layout) // 8 + 2, priority, count)).tobytes() + layout + encode(operation)
 
 
 def _engine_outputs(tensors: list[Any], wanted: Wanted) -> list[Any]:

@@ -2,61 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
+import sys
 from typing import Any, NamedTuple
 
+from kvstore_hvd import _native
 from kvstore_hvd.control.operation import CPU, DType, TensorSpec
 
 _HOST_DEVICE_TYPES = (1, 3)  # plain and pinned
 _CUDA_DEVICE_TYPES = (2, 13)  # plain and managed
-_READ_ONLY, _COPIED = 1, 2  # flags
-
-# By DLPack's type code and bits.
-_DTYPES = {
-    (0, 8): DType.int8,
-    (0, 32): DType.int32,
-    (0, 64): DType.int64,
-    (1, 8): DType.uint8,
-    (2, 16): DType.float16,
-    (2, 32): DType.float32,
-    (2, 64): DType.float64,
-    (4, 16): DType.bfloat16,
-    (5, 64): DType.complex64,
-    (5, 128): DType.complex128,
-    (6, 8): DType.bool,
-}
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-class _Versioned(ctypes.Structure):
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _DLTensor),
-    )
-
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_NO_ORDERING = -1  # as a consumer's stream
 
 
 class Export(NamedTuple):
@@ -82,27 +36,38 @@ def device_of(array: Any) -> int:
 
 def export(array: Any, stream: int | None) -> Export:
     """For a GPU array, the producer makes `stream` wait for its own current stream."""
-    # The capsule is never marked as used, so its destructor releases the array.
+    capsule = _capsule_of(array, stream)
+    address, dtype, shape, dense, writable = _native.read_capsule(capsule)
+    if dtype is None:
+        raise unsupported(getattr(array, "dtype", "this type"))
+    return Export(address, TensorSpec(DType(dtype), tuple(shape)), dense, writable, capsule)
+
+
+def take_in(arrays: list[Any], written: bool) -> tuple[bytes, bytes, object] | None:
+    """`_native.take_in` for the libraries whose current stream can be seen, and None for others."""
+    if not is_cupys(arrays[0]):
+        return _native.take_in(arrays, written)
+    if len(set(map(type, arrays))) > 1:
+        return None
+    capsules = [_capsule_of(each, _NO_ORDERING) for each in arrays]
+    taken = _native.take_in(capsules, written)
+    return taken and (*taken[:2], capsules)
+
+
+def current_stream(array: Any, device: int) -> int | None:
+    """That of the array's library on this GPU, if it can be seen."""
+    if is_cupys(array):
+        return sys.modules["cupy"].cuda.get_current_stream(device).ptr
+    return _native.current_stream(array, device)
+
+
+def is_cupys(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _capsule_of(array: Any, stream: int | None) -> object:
     options = {} if stream is None else {"stream": stream}
     try:
-        capsule = array.__dlpack__(max_version=(1, 0), **options)
+        return array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__(**options)
-    name = _capsule_name(capsule)
-    address, flags = _capsule_pointer(capsule, name), 0
-    if name == b"dltensor_versioned":
-        versioned = _Versioned.from_address(address)
-        tensor, flags = versioned.tensor, versioned.flags
-    else:
-        tensor = _DLTensor.from_address(address)
-    dtype = _DTYPES.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
-        raise unsupported(getattr(array, "dtype", "this type"))
-    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    dense, expected = True, 1
-    if tensor.strides and all(shape):
-        for axis in reversed(range(tensor.ndim)):
-            dense = dense and (shape[axis] == 1 or tensor.strides[axis] == expected)
-            expected *= shape[axis]
-    writable = not flags & (_READ_ONLY | _COPIED)
-    return Export((tensor.data or 0) + tensor.byte_offset, TensorSpec(dtype, shape), dense, writable, capsule)
+        return array.__dlpack__(**options)

@@ -53,6 +53,7 @@ class Batch:
     tiered: bool  # False forces the flat algorithm
     bits: bytes = b""  # the entries' cache bits as int32, if they all come from the cache
     outcome: int = 0  # the id of a new process set
+    rings: int = 1  # GPU batches take turns on this many
     prepared: Any = None  # belongs to the back end
 
     def __post_init__(self) -> None:

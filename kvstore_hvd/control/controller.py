@@ -28,8 +28,6 @@ from kvstore_hvd.control.planner import Planner
 _QUIET = (1).to_bytes(8, "little")
 _HAS_NEWS = bytes(8)
 
-Run = tuple[Batch, int]  # with its ring
-
 
 class CacheBits(Protocol):
     """The queue, which turns ready uses into bits."""
@@ -70,7 +68,6 @@ class Controller:
         self._after_join: list[Request] | None = None  # a list while this rank has joined
         self._outsider = False  # of some process set
         self._next_set = GLOBAL_SET + 1
-        self._gpu_batches: dict[int, int] = {}
         self._standing_bits = 0
         self.standing = b""  # the bits of the entries that do not wait for this rank
 
@@ -106,7 +103,7 @@ class Controller:
         if self._payload:
             self._ask(self._payload.withdraw({space}))
 
-    def refusals(self) -> list[Run]:
+    def refusals(self) -> list[Batch]:
         """The batches that end this rank's requests in failed name spaces. They need no other rank."""
         if not self._refused:
             return []
@@ -156,14 +153,14 @@ class Controller:
         """Rounds that ran without Python count for the cache's order too, or the ranks' caches would part."""
         self._cache.touch_in_order(last_uses)
 
-    def on_round(self, agreed: bytes) -> tuple[list[Run], bool]:
+    def on_round(self, agreed: bytes) -> tuple[list[Batch], bool]:
         """The batches to take from the queue before anything else, and whether a negotiation follows."""
         start = 8 + HEADER_BYTES if self._payload else 8
         batches = self._planner.for_bits(agreed[start:])
         if self._payload:
             batches = batches + self._settle_payload(self._payload, agreed[8:start])
         runs = self._runs(batches)
-        for batch, _ in runs:
+        for batch in runs:
             self.hits += len(batch.entries)
         return runs, not agreed[0]
 
@@ -182,7 +179,7 @@ class Controller:
             "Going on without it. Set it to the number of allreduces in each step, or unset it."
         )
 
-    def apply(self, decision: Decision) -> list[Run]:
+    def apply(self, decision: Decision) -> list[Batch]:
         if decision.tuning:
             self.tuning = decision.tuning
             self._planner.retune(self.tuning)
@@ -198,7 +195,7 @@ class Controller:
             [entry for entry in decision.entries if caching and decision.may_cache and self._recurs(entry)],
         )
         runs = self._runs(self._planner.for_entries(decision.entries))
-        for batch, _ in runs:
+        for batch in runs:
             if not batch.absent >> self.rank & 1:
                 for entry in batch.entries:
                     del self._unanswered[entry.name]
@@ -227,17 +224,13 @@ class Controller:
             (self._refused if final_space_of(request[0]) in spaces else others).append(request)
         return others
 
-    def _runs(self, batches: list[Batch]) -> list[Run]:
-        """Those that concern this rank, with their rings."""
+    def _runs(self, batches: list[Batch]) -> list[Batch]:
+        """Those that concern this rank."""
         runs = []
         for batch in batches:
             concerned = ~batch.absent if batch.error else -1
             if (self.sets.get(batch.process_set, -1) & concerned) >> self.rank & 1:
-                turn = 0
-                if batch.devices:
-                    turn = self._gpu_batches.get(batch.process_set, 0)
-                    self._gpu_batches[batch.process_set] = turn + 1
-                runs.append((batch, turn % self.tuning.rings))
+                runs.append(batch)
         return runs
 
     def _follow(self, batch: Batch) -> None:

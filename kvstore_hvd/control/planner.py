@@ -81,4 +81,5 @@ class Planner:
             divisor=divisor,
             tiered=self._tuning.tiered_gpu if first.devices else self._tuning.tiered_cpu,
             bits=bits,
+            rings=self._tuning.rings,
         )

@@ -6,7 +6,8 @@ import time
 
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.tiers import SHARD_ALIGNMENT
-from kvstore_hvd.control.controller import Controller, Run
+from kvstore_hvd.control.batch import Batch
+from kvstore_hvd.control.controller import Controller
 from kvstore_hvd.control.messages import Tuning
 from kvstore_hvd.control.tuner import Sample, Schedule, Tuner
 from kvstore_hvd.log import logger
@@ -57,9 +58,9 @@ class Autotune:
     def is_done(self) -> bool:
         return self._tuner.best is not None
 
-    def observe(self, runs: list[Run], controller: Controller) -> None:
+    def observe(self, runs: list[Batch], controller: Controller) -> None:
         tuner = self._tuner
-        for batch, _ in runs:
+        for batch in runs:
             if tuner.best is None and (tuning := tuner.observe(batch, controller.tuning, time.monotonic())):
                 controller.propose(tuning)
                 self._write_sample(tuner.samples[-1], kept=False)

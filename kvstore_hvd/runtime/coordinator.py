@@ -12,7 +12,8 @@ from kvstore_hvd.backends import nccl
 from kvstore_hvd.backends.cores import has_a_spare_core
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host import HostBackend
-from kvstore_hvd.control.controller import Controller, Rules, Run
+from kvstore_hvd.control.batch import Batch
+from kvstore_hvd.control.controller import Controller, Rules
 from kvstore_hvd.runtime.autotune import Autotune, initial_tuning
 from kvstore_hvd.runtime.control_plane import ControlPlane
 from kvstore_hvd.runtime.executor import Executor
@@ -98,8 +99,8 @@ class Coordinator:
         except Exception:
             end_job(f"The coordinator failed, which leaves the ranks out of step:\n{traceback.format_exc()}")
 
-    def _execute(self, runs: list[Run], then_idle: bool) -> None:
-        self.executor.run(runs, then_idle)
+    def _execute(self, runs: list[Batch]) -> None:
+        self.executor.run(runs)
         if self._autotune and runs:
             self._autotune.observe(runs, self.controller)
             if self._autotune.is_done:

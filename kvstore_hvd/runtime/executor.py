@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, count
 
@@ -14,7 +14,6 @@ from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host import HostBackend
 from kvstore_hvd.backends.nccl import NcclBackend
 from kvstore_hvd.control.batch import Batch
-from kvstore_hvd.control.controller import Run
 from kvstore_hvd.control.fusion import traits_of
 from kvstore_hvd.control.operation import CPU, RAGGED, Kind
 from kvstore_hvd.runtime.history import History
@@ -43,7 +42,7 @@ class Executor:
         self._cycle = cycle
         self._replays = replays
         self._host = host
-        self._backends: list[Backend] = [host, NcclBackend(settings)]
+        self._backends: list[Backend] = [host, NcclBackend(settings, queue.gpu_spin())]
         self._timeline = timeline
         self._spaces = spaces
         self._groups = {world.id: world}
@@ -65,9 +64,9 @@ class Executor:
             del self._replies[tag]
             raise
 
-    def run(self, runs: list[Run], then_idle: bool) -> None:
+    def run(self, runs: list[Batch]) -> None:
         agreed_at = time.monotonic() if self._timeline.recording else None
-        for batch, ring in runs:
+        for batch in runs:
             self.history.add(batch)
             standing_in = batch.absent >> self._world.position & 1
             transfer = self._stand_in(batch) if standing_in else self._queue.take(batch.bits or batch.names)
@@ -77,7 +76,9 @@ class Executor:
                 continue
             if batch.operation.kind in RAGGED and not standing_in:
                 self._allocate_outputs(batch, transfer)
-            self.used_gpus |= bool(batch.devices)
+            if batch.devices:
+                self.used_gpus = True
+                self._cycle.flush()  # planning may wait for ranks that wait for those jobs
             group = self._groups[batch.process_set]
             backend = next(backend for backend in self._backends if backend.accepts(batch))
             if plan := backend.native_plan(batch, group):
@@ -89,9 +90,8 @@ class Executor:
                 self._cycle.start(plan, transfer, batch.entries[0].priority, batch.nbytes)
                 continue
             self._cycle.flush()
-            report = None if agreed_at is None else self._timeline.reporter(batch, transfer, ring, agreed_at)
-            spin = self._queue.spin_for_events if then_idle and batch is runs[-1][0] else None
-            backend.run(Work(batch, group, transfer, ring, report, spin))
+            report = None if agreed_at is None else self._timeline.reporter(batch, transfer, agreed_at)
+            self._host.run(Work(batch, group, transfer, report))
 
     def _stand_in(self, batch: Batch) -> Transfer:
         devices = batch.devices[self._groups[batch.process_set].position] if batch.devices else (CPU,)
@@ -149,5 +149,5 @@ class Executor:
         for backend in self._backends:
             backend.close()
 
-    def fault(self) -> str:
-        return next(filter(None, (backend.fault() for backend in self._backends)), "")
+    def fault(self, explain: Callable[[str], str]) -> str:
+        return next(filter(None, (backend.fault(explain) for backend in self._backends)), "")

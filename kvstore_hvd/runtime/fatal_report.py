@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvstore_hvd.control.causes import Ending, OperatorErrors, describe_cause, describe_recent
+from kvstore_hvd.control.names import describe_ranks, mask_of
 from kvstore_hvd.log import insist
 from kvstore_hvd.process.abort import FORWARDING_SECONDS
 from kvstore_hvd.runtime.coordinator import Coordinator
@@ -60,6 +61,13 @@ class FatalReport:
     @property
     def has_begun(self) -> bool:
         return self._first is not None
+
+    def blame_silent_ranks(self, fault: str) -> str:
+        """A network's error shows on the ranks that are left, so this puts any that are gone before it."""
+        answers = self._mail.ask_all("roll call", None, _ANSWER_SECONDS)
+        if not (silent := set(range(self._mail.size)) - set(answers)):
+            return fault
+        return f"Nothing is heard from {describe_ranks(mask_of(silent))}: killed, frozen or cut off. {fault}"
 
     def give(self, ending: Ending) -> None:
         """Returns once the report is out, whichever rank writes it. Any thread may call."""

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 
 from kvstore_hvd._native import Cycle, Queue, Replays
-from kvstore_hvd.control.batch import Failure
-from kvstore_hvd.control.controller import Controller, Run
+from kvstore_hvd.control.batch import Batch, Failure
+from kvstore_hvd.control.controller import Controller
 from kvstore_hvd.control.messages import Decision, Report
 from kvstore_hvd.control.names import final_space_of
 from kvstore_hvd.log import logger
@@ -23,13 +23,13 @@ class RoundLoop:
         replays: Replays,
         *,
         negotiate: Callable[[Report, Callable[[Report], Decision]], Decision],
-        execute: Callable[[list[Run], bool], None],
+        execute: Callable[[list[Batch]], None],
         before_round: Callable[[], None],
         on_failed_space: Callable[[bytes, Failure], None],
         warn: Callable[[str], None] = logger.warning,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`execute` gets the agreed batches, and whether the loop will be idle after them.
+        """`execute` gets the agreed batches.
 
         `before_round` is called before the result of a round is followed, unless the round was replayed.
         `on_failed_space` is called on the members of a name space before any operation ends with its failure.
@@ -90,7 +90,7 @@ class RoundLoop:
         while self._failing:
             controller.fail(*self._failing.popleft())
         if refusals := controller.refusals():
-            self._execute(refusals, False)
+            self._execute(refusals)
             return None  # the next uses of their names, and what their callbacks did, come before any round
         if not (controller.has_news or self._is_summoned):
             return None
@@ -104,7 +104,7 @@ class RoundLoop:
         if last_uses := self._replays.take_last_uses():
             controller.on_replayed(last_uses)
         runs, has_news = controller.on_round(agreed)
-        self._execute(runs, not has_news)
+        self._execute(runs)
         if not has_news:
             return
         self._cycle.flush()
@@ -120,7 +120,7 @@ class RoundLoop:
                 self._on_failed_space(space, failure)
         if decision.tuning:
             self._apply_batching()
-        self._execute(runs, True)
+        self._execute(runs)
 
     def _apply_batching(self) -> None:
         tuning = self._controller.tuning

@@ -119,15 +119,16 @@ class Timeline:
             self._cycles.append(time.monotonic())
 
     def reporter(
-        self, batch: Batch, transfer: Transfer, ring: int, agreed_at: float
+        self, batch: Batch, transfer: Transfer, agreed_at: float
     ) -> Callable[[Sequence[Phase]], None]:
         uses = transfer.uses()
         return lambda phases: self._records.append(
-            _Record(batch, uses, ring, agreed_at, time.monotonic(), phases)
+            _Record(batch, uses, 0, agreed_at, time.monotonic(), phases)
         )
 
     def follow(self, batch: Batch, transfer: Transfer, agreed_at: float) -> None:
         """For a transfer that runs without Python, and so reports to nobody."""
+        transfer.time_phases()
         self._followed.append((transfer, _Record(batch, transfer.uses(), 0, agreed_at, 0.0, ())))
 
     def flush(self) -> None:
@@ -136,7 +137,9 @@ class Timeline:
                 transfer, record = self._followed.popleft()
                 if times := transfer.times():
                     phases = list(zip(("pack", "reduce", "unpack"), times[1:]))
-                    self._records.append(record._replace(done_at=times[0], phases=phases))
+                    self._records.append(
+                        record._replace(ring=transfer.ring(), done_at=times[0], phases=phases)
+                    )
                 else:
                     self._followed.append((transfer, record))
             events = [self._word(self._records.popleft()) for _ in range(len(self._records))]

@@ -83,7 +83,7 @@ class Watchdog:
                 exits.check_script()
                 self._coordinators[0].spaces.summon_idle_ranks()
                 for coordinator in self._coordinators:
-                    if fault := coordinator.executor.fault():
+                    if fault := coordinator.executor.fault(self._fatal_report.blame_silent_ranks):
                         self.end_job(fault)
         except Exception:
             self.end_job(f"The watchdog lost contact with the other ranks:\n{traceback.format_exc()}")

@@ -205,7 +205,7 @@ class Exchange:
         operation = Operation(Kind.ALLREDUCE, Reduction.AVERAGE_OF_ACTIVE, grouped=True)
         for number, group in enumerate(by_device.values()):
             name = f"{self.about('the running statistics')} ({number})"
-            self.communicator.internal.run(name, operation, 0, group, Result.IN_PLACE)
+            self.communicator.internal.run(name, operation, 0, group, Result.IN_PLACE, on_stream=True)
         for mean, copies in zip(means, items):
             self._spread([mean], copies)
 

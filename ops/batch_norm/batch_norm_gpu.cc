@@ -30,7 +30,7 @@ template <class... Arguments>
 void launch(const Workspace& workspace, void* kernel, int64_t threads, Arguments... arguments) {
   void* pointers[] = {&arguments...};
   const auto blocks = unsigned(parts(threads, kThreads));
-  gpu::check(workspace.driver.launch(kernel, blocks, 1, 1, kThreads, 1, 1, 0, workspace.stream, pointers, nullptr));
+  workspace.driver.check(workspace.driver.launch(kernel, blocks, 1, 1, kThreads, 1, 1, 0, workspace.stream, pointers, nullptr));
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ void measure(const Workspace& workspace, const Pass& pass, double* two_rows) {
     rows = fewer;
     std::swap(source, spare);
   }
-  gpu::check(workspace.driver.synchronize(workspace.stream));
+  workspace.driver.check(workspace.driver.synchronize(workspace.stream));
   std::memcpy(two_rows, workspace.pinned, columns * sizeof(double));
 }
 
@@ -63,7 +63,7 @@ void apply(const Workspace& workspace, const Pass& pass, const double* sums) {
     const auto [slices, lanes] = slices_and_lanes(workspace, pass, 4);
     launch(workspace, workspace.apply_lines, slices * lanes * pass.channels, pass, slices, lanes, lines);
   }
-  gpu::check(workspace.driver.synchronize(workspace.stream));
+  workspace.driver.check(workspace.driver.synchronize(workspace.stream));
 }
 
 Loan::Loan(const Pass& pass, Workspace (*make)(const Pass&)) : device_and_type_(pass.device, pass.dtype) {

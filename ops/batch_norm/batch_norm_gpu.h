@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "batch_norm/batch_norm.h"
-#include "gpu_driver.h"
+#include "gpu/driver.h"
 
 namespace hvd::batch_norm {
 

@@ -19,6 +19,8 @@ class Replay {
   virtual void start(Cycle& cycle, std::shared_ptr<Transfer> transfer) = 0;
   // Whether it fits any batch of its fusion class, and not only the entries that it was made for.
   virtual bool fits_its_class() const { return false; }
+  // Whether `start` may wait for other ranks or for a device.
+  virtual bool may_wait() const { return false; }
 };
 
 class Replays {

@@ -49,13 +49,12 @@ PyObject* create(PyObject*, PyObject* arguments) {
 
 PyObject* table(PyObject* self, PyObject*) { return to_bytes(of(self).rows); }
 
-PyObject* ready_events(PyObject* self, PyObject*) {
-  std::vector<int64_t> events;
-  for (const auto& use : of(self).uses) {
-    if (use->ready_event) events.push_back(use->ready_event);
-  }
-  return to_list(events, PyLong_FromLongLong);
+PyObject* time_phases(PyObject* self, PyObject*) {
+  of(self).is_timed = true;
+  return none();
 }
+
+PyObject* ring(PyObject* self, PyObject*) { return PyLong_FromSize_t(of(self).ring); }
 
 PyObject* uses(PyObject* self, PyObject*) {
   return to_list(of(self).uses, [](const auto& use) {
@@ -87,7 +86,7 @@ PyObject* finish(PyObject* self, PyObject* arguments) {
   return none();
 }
 
-PyMethodDef methods[] = {HVD_METHOD(table),       HVD_METHOD(ready_events), HVD_METHOD(uses),
+PyMethodDef methods[] = {HVD_METHOD(table),       HVD_METHOD(time_phases),  HVD_METHOD(uses), HVD_METHOD(ring),
                          HVD_METHOD(set_outputs), HVD_METHOD(finish),       HVD_METHOD(times), {}};
 }  // namespace transfer
 
@@ -230,6 +229,8 @@ PyObject* set_gpu_spin(PyObject* self, PyObject* arguments) {
   return none();
 }
 
+PyObject* gpu_spin(PyObject* self, PyObject*) { return PyFloat_FromDouble(of(self).gpu_spin()); }
+
 PyObject* set_idle_spin(PyObject* self, PyObject* arguments) {
   double seconds;
   parse(arguments, "d", &seconds);
@@ -243,18 +244,6 @@ PyObject* end_step(PyObject* self, PyObject*) {
 }
 
 PyObject* waited(PyObject* self, PyObject*) { return PyFloat_FromDouble(of(self).waited()); }
-
-PyObject* spin_for_events(PyObject* self, PyObject* arguments) {
-  PyObject *function, *sequence;
-  parse(arguments, "OO", &function, &sequence);
-  const auto query = reinterpret_cast<int (*)(void*)>(address(function));
-  std::vector<void*> events = from_sequence(sequence, address);
-  const auto all_happened = [&] {
-    while (!events.empty() && query(events.back()) == 0) events.pop_back();
-    return events.empty();
-  };
-  return PyBool_FromLong(without_gil([&] { return of(self).spin_while_idle(all_happened); }));
-}
 
 PyObject* wake(PyObject* self, PyObject*) {
   of(self).wake();
@@ -273,7 +262,7 @@ PyMethodDef methods[] = {HVD_METHOD(push),         HVD_METHOD(push_tracked),  HV
                          HVD_METHOD(misses),       HVD_METHOD(outstanding),   HVD_METHOD(pending),
                          HVD_METHOD(longest_wait), HVD_METHOD(await_drained), HVD_METHOD(set_batching),
                          HVD_METHOD(wake),         HVD_METHOD(close),         HVD_METHOD(running_for),
-                         HVD_METHOD(set_gpu_spin), HVD_METHOD(spin_for_events), HVD_METHOD(set_idle_spin),
+                         HVD_METHOD(set_gpu_spin), HVD_METHOD(gpu_spin),        HVD_METHOD(set_idle_spin),
                          HVD_METHOD(end_step),     HVD_METHOD(waited),        {}};
 }  // namespace queue
 

@@ -79,7 +79,9 @@ PyObject* start(PyObject* self, PyObject* arguments) {
   const std::shared_ptr<Transfer>& transfer = Class<Transfer>::get(object);
   transfer->priority = priority;
   transfer->batch_bytes = bytes;
-  Class<Replay>::get(replay)->start(of(self), transfer);
+  Replay& plan = *Class<Replay>::get(replay);
+  const auto start = [&] { plan.start(of(self), transfer); };
+  plan.may_wait() ? without_gil(start) : start();
   return none();
 }
 

@@ -13,6 +13,7 @@ PyMODINIT_FUNC PyInit__native() {
     add_process(module);
     add_batch_norm(module);
     add_gpu(module);
+    add_dlpack(module);
     return module.release();
   } catch (const ErrorAlreadySet&) {
     return nullptr;

@@ -129,19 +129,6 @@ void Queue::spin_for_news(Lock& lock, double until) {
   while (!lock.try_lock()) sched_yield();
 }
 
-// Returns whether `done` came to hold before the coordinator had anything else to do, and in time.
-bool Queue::spin_while_idle(const std::function<bool()>& done) {
-  const double limit = now() + gpu_spin_;
-  Lock lock(mutex_);
-  if (!fresh_.empty() || woken_ || offered_ + requested_ > 0) return false;
-  const uint32_t seen = stirs_;
-  lock.unlock();
-  for (; stirs_ == seen && now() < limit; sched_yield()) {
-    if (done()) return true;
-  }
-  return false;
-}
-
 // Sorts the bucket into cache hits and misses.
 void Queue::classify() {
   for (Slot* slot : fresh_) {

@@ -95,7 +95,6 @@ class Queue {
   double gpu_spin() const { return gpu_spin_; }
   // Likewise for any tensor, right after a round.
   void set_idle_spin(double seconds) { idle_spin_ = seconds; }
-  bool spin_while_idle(const std::function<bool()>& done);
 
  private:
   void stir();

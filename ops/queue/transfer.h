@@ -53,7 +53,9 @@ class Transfer {
   std::vector<Row> rows;
   std::vector<std::shared_ptr<Use>> uses;
   int64_t priority = 0, batch_bytes = 0;  // as the ranks have agreed
-  Phases phases;                        // of the host's back end
+  Phases phases;
+  bool is_timed = false;  // on a GPU, the phases cost events
+  size_t ring = 0;
   std::atomic<double> finished_at{0};
 
  private:

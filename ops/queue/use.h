@@ -36,6 +36,9 @@ struct Span {
 
 struct Slot;
 class Update;
+namespace gpu {
+class Event;
+}
 
 // The uses of one training step, for the time from the last one's being ready to the last one's end.
 struct StepWait {
@@ -94,26 +97,41 @@ class Use {
     release(error);
     if (!tracked) return;
     error_ = error;
-    done_.store(1);
-    futex_wake(done_);
+    stage_.store(kDone);
+    futex_wake(stage_);
   }
-  bool wait(double seconds) {
-    if (done() || seconds <= 0) return done();
-    awaited_.store(true, std::memory_order_relaxed);
-    futex_wait(done_, 0, seconds);
-    return done();
+  bool wait(double seconds) { return wait_for(kDone, seconds); }
+  // Its batch is on a GPU's stream, and complete at this event.
+  void mark_launched(std::shared_ptr<gpu::Event> end) {
+    end_on_gpu_ = std::move(end);
+    uint32_t pending = kPending;
+    if (stage_.compare_exchange_strong(pending, kLaunched) && launch_is_awaited_) futex_wake(stage_);
   }
+  bool wait_for_launch(double seconds) { return launch_is_awaited_ = true, wait_for(kLaunched, seconds); }
+  // Null unless it is launched and not done.
+  std::shared_ptr<gpu::Event> end_on_gpu() const { return stage_ == kLaunched ? end_on_gpu_ : nullptr; }
   // Whether a thread has ever slept in wait().
   bool awaited() const { return awaited_.load(std::memory_order_relaxed); }
-  bool done() const { return done_.load() != 0; }
+  bool done() const { return stage_ == kDone; }
   std::string error() const { return done() ? error_ : ""; }
 
  protected:
   virtual void release(const std::string&) {}
 
  private:
-  std::atomic<uint32_t> done_{0};
-  std::atomic<bool> awaited_{false};
+  static constexpr uint32_t kPending = 0, kLaunched = 1, kDone = 2;
+
+  bool wait_for(uint32_t wanted, double seconds) {
+    const uint32_t seen = stage_;
+    if (seen >= wanted || seconds <= 0) return seen >= wanted;
+    awaited_.store(true, std::memory_order_relaxed);
+    futex_wait(stage_, seen, seconds);
+    return stage_ >= wanted;
+  }
+
+  std::atomic<uint32_t> stage_{kPending};
+  std::atomic<bool> awaited_{false}, launch_is_awaited_{false};
+  std::shared_ptr<gpu::Event> end_on_gpu_;
   std::string error_;
 };
 

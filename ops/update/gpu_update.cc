@@ -10,26 +10,26 @@ namespace {
 
 using KernelKey = std::pair<Formula, DType>;
 
-struct Device {
-  Driver driver;
-  void *context, *stream;
+struct Updater {
+  std::shared_ptr<Device> device;
+  void* stream;
   std::map<KernelKey, std::vector<void*>> kernels;
   std::mutex alone;  // for the stream and the memory
   char* memory = nullptr;
   size_t capacity = 0;
 };
 
-std::mutex g_mutex;  // for the devices and their kernels
-auto& g_devices = *new std::map<int64_t, Device>;  // never destroyed: updates may run while the process exits
+std::mutex g_mutex;  // for the updaters and their kernels
+auto& g_updaters = *new std::map<int64_t, Updater>;  // never destroyed: updates may run while the process exits
 
-Device& device_of(const Use& use) {
+Updater& updater_of(const Use& use) {
   const std::lock_guard<std::mutex> lock(g_mutex);
-  return g_devices.at(use.rows.at(0).device);
+  return g_updaters.at(use.rows.at(0).device);
 }
 
-std::vector<void*> kernels_of(const Device& device, KernelKey key) {
+std::vector<void*> kernels_of(const Updater& updater, KernelKey key) {
   const std::lock_guard<std::mutex> lock(g_mutex);
-  return device.kernels.at(key);
+  return updater.kernels.at(key);
 }
 
 int64_t tiles_of(int64_t count) { return (count + kUpdateTile - 1) / kUpdateTile; }
@@ -63,18 +63,19 @@ class Pieces {
   }
 
   // `staging` must last until the stream has read it.
-  void launch(const Device& device, void* stream, char* staging, char* memory) const {
+  void launch(const Updater& updater, void* stream, char* staging, char* memory) const {
+    const Driver& driver = updater.device->driver;
     for (const auto& [key, pieces] : by_kernel_) {
       const size_t bytes = pieces.size() * sizeof(UpdatePiece);
-      check(device.driver.upload(memory, std::memcpy(staging, pieces.data(), bytes), bytes, stream));
+      driver.check(driver.upload(memory, std::memcpy(staging, pieces.data(), bytes), bytes, stream));
       staging += bytes;
       int64_t count = pieces.size();
       char* squares = memory + bytes;
       void* arguments[] = {&memory, &count, &squares};
-      const std::vector<void*> kernels = kernels_of(device, key);
+      const std::vector<void*> kernels = kernels_of(updater, key);
       for (size_t pass = 0; pass < kernels.size(); ++pass) {
         const auto blocks = unsigned(pass == 1 ? count : tiles_in(pieces));
-        check(device.driver.launch(kernels[pass], blocks, 1, 1, kUpdateThreads, 1, 1, 0, stream, arguments, nullptr));
+        driver.check(driver.launch(kernels[pass], blocks, 1, 1, kUpdateThreads, 1, 1, 0, stream, arguments, nullptr));
       }
     }
   }
@@ -88,32 +89,33 @@ class Pieces {
   size_t rows_ = 0;
 };
 
-void run_alone(Device& device, const Use& use) {
-  const std::lock_guard<std::mutex> lock(device.alone);
+void run_alone(Updater& updater, const Use& use) {
+  const std::lock_guard<std::mutex> lock(updater.alone);
+  const Driver& driver = updater.device->driver;
   std::vector<char> staging(bytes_for(use));
-  if (staging.size() > device.capacity) {
+  if (staging.size() > updater.capacity) {
     // The smaller one stays: freeing it would wait for the whole device, and so for other ranks.
     const size_t capacity = std::max<size_t>(2 * staging.size(), 1 << 20);
-    check(device.driver.allocate(&device.memory, capacity));
-    device.capacity = capacity;
+    driver.check(driver.allocate(&updater.memory, capacity));
+    updater.capacity = capacity;
   }
   Pieces pieces;
   pieces.add(use, {});
-  pieces.launch(device, device.stream, staging.data(), device.memory);
-  check(device.driver.synchronize(device.stream));
+  pieces.launch(updater, updater.stream, staging.data(), updater.memory);
+  driver.check(driver.synchronize(updater.stream));
 }
 
 }  // namespace
 
-void bind_device(int64_t number, const Driver& driver, void* context, void* stream) {
+void bind_device(int64_t number, std::shared_ptr<Device> device, void* stream) {
   const std::lock_guard<std::mutex> lock(g_mutex);
-  Device& device = g_devices[number];
-  device.driver = driver, device.context = context, device.stream = stream;
+  Updater& updater = g_updaters[number];
+  updater.device = std::move(device), updater.stream = stream;
 }
 
 void bind_kernels(int64_t device, Formula formula, DType type, std::vector<void*> kernels) {
   const std::lock_guard<std::mutex> lock(g_mutex);
-  g_devices.at(device).kernels[{formula, type}] = std::move(kernels);
+  g_updaters.at(device).kernels[{formula, type}] = std::move(kernels);
 }
 
 size_t update_bytes(const Transfer& transfer) {
@@ -131,14 +133,14 @@ void launch_updates(const Transfer& transfer, const Places& places, void* stream
     pieces.add(*use, places);
     use->update->applied = true;
   }
-  pieces.launch(device_of(*transfer.uses.at(0)), stream, pinned, memory);
+  pieces.launch(updater_of(*transfer.uses.at(0)), stream, pinned, memory);
 }
 
 std::string update_alone(const Use& use) {
   try {
-    Device& device = device_of(use);
-    const CurrentContext current(device.driver, device.context);
-    run_alone(device, use);
+    Updater& updater = updater_of(use);
+    const CurrentContext current = updater.device->use();
+    run_alone(updater, use);
     return "";
   } catch (const std::exception& error) {
     return std::string("An update on the GPU failed: ") + error.what();

@@ -3,13 +3,13 @@
 
 #include <map>
 
-#include "gpu_driver.h"
+#include "gpu/device.h"
 #include "queue/transfer.h"
 
 namespace hvd::gpu {
 
 // Before a device's first update. Its `stream` is for those that no exchange carries.
-void bind_device(int64_t device, const Driver& driver, void* context, void* stream);
+void bind_device(int64_t number, std::shared_ptr<Device> device, void* stream);
 // One kernel, or LAMB's three.
 void bind_kernels(int64_t device, Formula formula, DType type, std::vector<void*> kernels);
 

@@ -12,28 +12,14 @@ import pytest
 
 import kvstore_hvd as hvd
 from kvstore_hvd import _native
-from kvstore_hvd.backends.nccl import loading
 from kvstore_hvd.backends.nccl.device_updates import prepare_kernels
 from kvstore_hvd.control.formulas import Common, Formula, shard_of
 from kvstore_hvd.control.operation import SUMMED, DType, Kind, Operation
 from kvstore_hvd.mx.arrays import reader_of
 from support.gpu_arrays import as_ndarray
-from support.gpu_nccl import RecordingNccl
-from support.gpu_on_host import HostCuda
-from support.training import RANK, SIZE, WORLD
+from support.gpu_stand_in import CUDA, stand_in
+from support.training import RANK, SIZE
 
-
-class OverMpi:
-    comm = WORLD.Dup()
-
-    def offer(self, key, rank, size, value):
-        offers = self.comm.allgather(value)
-        return lambda: offers
-
-
-CUDA = HostCuda()
-CUDA.device_count = 1
-NCCL = RecordingNccl(OverMpi(), CUDA)
 SIZES = [1, 2048, 5001, 37]
 STATES = dict(zip(Formula, (0, 1, 1, 2, 1, 1, 3, 2)))
 COMMON = Common(0.3, 0.4, 0.8, 0.9, 1e-3, 0.1, 9.0)
@@ -43,8 +29,7 @@ SUM = Operation(Kind.ALLREDUCE, prescale=0.5, grouped=True)
 
 @pytest.fixture(autouse=True)
 def ranks(monkeypatch):
-    monkeypatch.setattr(loading, "load_cuda", lambda: CUDA)
-    monkeypatch.setattr(loading, "load_nccl", lambda: NCCL)
+    stand_in(monkeypatch)
     hvd.init()
     return hvd.global_process_set.communicator
 

@@ -127,7 +127,7 @@ def test_all_ranks_retune_at_one_point_and_what_the_user_set_stays(world, folder
 
     def spy(executor, runs, *others):
         if executor is main.executor:
-            history.extend((batch.names, main.controller.tuning) for batch, _ in runs)
+            history.extend((batch.names, main.controller.tuning) for batch in runs)
         run(executor, runs, *others)
 
     with initialized(QUICK_TUNING | {variable: value, "HOROVOD_AUTOTUNE_LOG": folder / "tuning.csv"}):

@@ -36,7 +36,6 @@ def and_of(offers):
 
 class Ran(NamedTuple):
     batch: Batch
-    ring: int
     tags: list  # of the uses that this rank gave; empty if it stood in
 
 
@@ -67,7 +66,7 @@ class Rank:
             LoneCycle(self.queue),
             Replays(),
             negotiate=negotiate,
-            execute=lambda runs, _then_idle: self.run(runs),
+            execute=self.run,
             before_round=lambda: None,
             on_failed_space=lambda space, failure: self.failed_spaces.append((space, failure.message)),
             warn=self.warnings.append,
@@ -84,13 +83,13 @@ class Rank:
             self.offer = self.loop.hold_round()
 
     def run(self, runs):
-        for batch, ring in runs:
+        for batch in runs:
             tags = []
             if not batch.absent >> self.number & 1:
                 transfer = self.queue.take(batch.bits or batch.names)
                 tags = [tag for tag, _, _ in transfer.uses()]
                 transfer.finish(batch.error)
-            self.ran.append(Ran(batch, ring, tags))
+            self.ran.append(Ran(batch, tags))
 
 
 class Cluster:

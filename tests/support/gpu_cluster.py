@@ -1,7 +1,7 @@
 """Real NCCL back ends on stand-ins for CUDA, NCCL and MPI, with a thread for each rank."""
 
 import ctypes
-import threading
+import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from kvstore_hvd import _native
 from kvstore_hvd.backends import mpi
-from kvstore_hvd.backends.base import Work
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.nccl import NcclBackend, staging
 from kvstore_hvd.control.batch import Batch, Entry
@@ -20,27 +19,25 @@ from support.gpu_on_host import HostCuda
 
 
 class Transfer:
-    """Rows are pairs of NumPy arrays, input and output, with None for address 0."""
+    """One use, from a queue. Rows are pairs of NumPy arrays, input and output, with None for address 0."""
 
-    def __init__(self, rows, events=()):
-        self._rows, self._events = rows, list(events)
-        self.finished, self.error = threading.Event(), None
+    def __init__(self, rows, event=0):
+        self._rows, queue = rows, _native.Queue()
+        addresses = [[0 if each is None else each.ctypes.data for each in row] for row in rows]
+        table = array("q", [word for pair in addresses for word in (*pair, 0, 0, 0)])
+        self.ticket = queue.submit(b"", 0, b"", table.tobytes(), event, 0)
+        self.native = queue.take([name for name, _, _ in queue.misses()])
 
-    def table(self):
-        addresses = [[0 if each is None else each.ctypes.data for each in row] for row in self._rows]
-        return b"".join(array("q", [*pair, 0, 0, 0]).tobytes() for pair in addresses)
-
-    def ready_events(self):
-        return self._events
-
-    def finish(self, error=""):
-        if self.error is None:
-            self.error = error
-            self.finished.set()
+    @property
+    def is_finished(self):
+        return self.ticket.wait(0)
 
     def result(self):
-        assert self.finished.wait(20), "the transfer was never finished"
-        return self.error
+        deadline = time.monotonic() + 20
+        while not self.native.times():
+            assert time.monotonic() < deadline, "the transfer was never finished"
+            self.ticket.wait(0.01)
+        return self.ticket.error()
 
 
 class _Comm:
@@ -66,12 +63,13 @@ class _Route:
 
 
 class Rank:
-    def __init__(self, number, host_of, board, settings):
+    def __init__(self, number, host_of, board, settings, spin):
         self.number, self.now = number, 0.0
         self.cuda = HostCuda()
         self.nccl, self.log = RecordingNccl(board, self.cuda), self.cuda.log
-        self.backend = NcclBackend(settings, lambda: (self.cuda, self.nccl), lambda: self.now)
+        self.backend = NcclBackend(settings, spin, lambda: (self.cuda, self.nccl), lambda: self.now)
         self.groups, self._host_of, self._board = {}, host_of, board
+        self._cycle = _native.Cycle(_native.Queue(), _native.Replays(), [])
         self.world = self.join_set(0, range(len(host_of)))
 
     def join_set(self, set_id, ranks):
@@ -79,14 +77,24 @@ class Rank:
         self.groups[set_id] = Group(set_id, comm, ranks, self._host_of)
         return self.groups[set_id]
 
-    def start(self, batch, rows, ring=0, events=(), report=None, spin=None):
-        transfer = Transfer(rows, events)
-        assert self.backend.accepts(batch)
-        self.backend.run(Work(batch, self.groups[batch.process_set], transfer, ring, report, spin))
+    def start(self, batch, rows, event=0, timed=False):
+        transfer = Transfer(rows, event)
+        if timed:
+            transfer.native.time_phases()
+        plan = self.backend.native_plan(batch, self.groups[batch.process_set])
+        self._cycle.start(plan, transfer.native, 0, batch.nbytes)
         return transfer
 
     def run(self, batch, rows, **options):
-        assert self.start(batch, rows, **options).result() == ""
+        transfer = self.start(batch, rows, **options)
+        assert self.backend.fault() == transfer.result() == ""
+
+    def await_fault(self):
+        deadline = time.monotonic() + 20
+        while not (fault := self.backend.fault()):
+            assert time.monotonic() < deadline, "there is no fault"
+            time.sleep(0.001)
+        return fault
 
     def calls(self, *names):
         return [call for call in self.log if call[0] in names]
@@ -99,14 +107,15 @@ class Rank:
 
 
 class Cluster:
-    def __init__(self, monkeypatch, host_of, **settings):
+    def __init__(self, monkeypatch, host_of, spin=0.0, **settings):
         """`host_of` has a host's number for each rank."""
         monkeypatch.setattr(mpi, "allgather_objects", _Comm.allgather)
         monkeypatch.setattr(mpi, "duplicate", lambda c: _Comm(c.board, (c.key, "copy"), c.rank, c.size))
         monkeypatch.setattr(staging.Routes, "through_mpi", lambda routes, tiers: _Route(routes._comm, tiers))
-        monkeypatch.setattr(_native, "update_bytes", lambda _: 0)
         board = Switchboard()
-        self.ranks = [Rank(number, host_of, board, Settings(**settings)) for number in range(len(host_of))]
+        self.ranks = [
+            Rank(number, host_of, board, Settings(**settings), spin) for number in range(len(host_of))
+        ]
 
     def __enter__(self):
         return self
@@ -121,7 +130,7 @@ class Cluster:
             return list(pool.map(function, self.ranks))
 
 
-def make_batch(operation, arrays, devices, *, rows=None, divisor=1, tiered=False, process_set=0):
+def make_batch(operation, arrays, devices, *, rows=None, divisor=1, tiered=False, process_set=0, rings=1):
     """An entry for each array. `devices` is by member, or the number of members that use GPU 0."""
     devices = ((0,),) * devices if isinstance(devices, int) else devices
     specs = [
@@ -133,7 +142,7 @@ def make_batch(operation, arrays, devices, *, rows=None, divisor=1, tiered=False
         for index, spec in enumerate(specs)
     ]
     dtypes = tuple(dict.fromkeys(spec.dtype for spec in specs))
-    return Batch(entries, dtypes, sum(spec.nbytes for spec in specs), divisor, tiered)
+    return Batch(entries, dtypes, sum(spec.nbytes for spec in specs), divisor, tiered, rings=rings)
 
 
 def sample(seed, shape, dtype="float32"):

@@ -2,7 +2,6 @@
 differ between ranks, or that share a GPU with no order between them."""
 
 import collections
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -10,7 +9,9 @@ import threading
 
 import numpy as np
 
+from kvstore_hvd.backends.nccl import api
 from kvstore_hvd.control.operation import Reduction
+from support.gpu_on_host import c_functions, c_string, store
 from support.gpu_reference import decode, encode
 
 COMBINE = {
@@ -19,6 +20,9 @@ COMBINE = {
     Reduction.MIN: np.minimum,
     Reduction.MAX: np.maximum,
 }
+_DTYPES = {number: dtype for dtype, number in api.TYPES.items()}
+_COMBINERS = {number: combiner for combiner, number in api.COMBINERS.items()}
+_INVALID_USAGE = 5
 
 
 def combine(inputs, dtype, combiner):
@@ -56,6 +60,23 @@ class RecordingNccl:
         self.log, self.seats, self.errors = cuda.log, {}, {}
         self._board, self._cuda, self._deferred = board, cuda, None
         self._launches = collections.Counter()  # by device
+        self.polls_per_group, self._polls_left, self._error = 0, 0, ""
+        # Native code's arguments, in NCCL's order.
+        functions = [
+            (self._start_group, ""),
+            (self._end_group, ""),
+            (functools.partial(self._combining, "allreduce"), "wwwiiww"),
+            (functools.partial(self._combining, "reduce_scatter"), "wwwiiww"),
+            (functools.partial(self._combining, "reduce"), "wwwiiiww"),
+            (lambda send, receive, n, _, root, *on: self.broadcast(send, receive, *on, n, root), "wwwiiww"),
+            (lambda send, receive, n, _, *on: self.allgather(send, receive, *on, n), "wwwiww"),
+            (lambda send, n, _, peer, *on: self.send(send, *on, n, peer), "wwiiww"),
+            (lambda receive, n, _, peer, *on: self.receive(receive, *on, n, peer), "wwiiww"),
+            (self._state, "ww"),
+            (lambda _: c_string("invalid usage"), "i"),
+            (lambda _: c_string(self._error), "w"),
+        ]
+        self.functions = c_functions(functions, self._note)
 
     def unique_id(self):
         return next(self._serials).to_bytes(128, "little")
@@ -80,13 +101,28 @@ class RecordingNccl:
         assert ("destroy", comm) not in self.log and ("abort", comm) not in self.log
         return self.errors.get(comm, "")
 
-    @contextlib.contextmanager
-    def group(self):
+    def _note(self, error):
+        self._error = error
+        return _INVALID_USAGE
+
+    def _start_group(self):
+        assert not self._polls_left, "the last group is still in progress"
         self._deferred = []
-        yield
-        deferred, self._deferred = self._deferred, None
-        for finish in deferred:
+
+    def _end_group(self):
+        for finish in self._deferred:
             finish()
+        self._polls_left = self.polls_per_group
+        return api.IN_PROGRESS * bool(self._polls_left)
+
+    def _state(self, comm, result):
+        self._polls_left = max(self._polls_left - 1, 0)
+        store(result, api.IN_PROGRESS * bool(self._polls_left), ctypes.c_int)
+
+    def _combining(self, name, send, receive, count, dtype, combiner, *rest):
+        getattr(self, name)(
+            send, receive, *rest[-2:], count, _DTYPES[dtype], _COMBINERS[combiner], *rest[:-2]
+        )
 
     def allreduce(self, send, receive, comm, stream, count, dtype, combiner):
         data = ctypes.string_at(send, count * dtype.itemsize)
@@ -123,12 +159,12 @@ class RecordingNccl:
             ("allgather", nbytes), comm, stream, ctypes.string_at(send, nbytes), receive, b"".join
         )
 
-    def send(self, send, receive, comm, stream, nbytes, peer):
+    def send(self, send, comm, stream, nbytes, peer):
         seat = self._launch(comm, stream)
         self.log.append(("send", comm, stream, nbytes))
         self._board.offer((seat.unique_id, seat.rank, peer), 0, 2, ctypes.string_at(send, nbytes))
 
-    def receive(self, send, receive, comm, stream, nbytes, peer):
+    def receive(self, receive, comm, stream, nbytes, peer):
         seat = self._launch(comm, stream)
         collect = self._board.offer((seat.unique_id, peer, seat.rank), 1, 2, None)
 
@@ -158,7 +194,4 @@ class RecordingNccl:
                 result = result_of(sent)
                 ctypes.memmove(receive, result, len(result))
 
-        if self._deferred is None:
-            finish()
-        else:
-            self._deferred.append(finish)
+        self._deferred.append(finish)

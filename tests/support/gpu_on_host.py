@@ -9,14 +9,16 @@ import itertools
 import os
 import subprocess
 import threading
+import traceback
 import weakref
 from pathlib import Path
 
 import numpy as np
 
+from kvstore_hvd._native import Device
 from kvstore_hvd.backends.nccl import device_updates, two_bit
+from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.cuda import SOURCES, kernel_folder, kernel_source
-from kvstore_hvd.backends.nccl.tiles import Cast
 from kvstore_hvd.control.formulas import Formula
 from kvstore_hvd.control.operation import DType
 from support.gpu_reference import PAIRS
@@ -26,7 +28,6 @@ _OPS = Path(__file__).resolve().parents[2] / "ops"
 _PROLOGUE = """
 #include <cmath>
 #include <cstring>
-#include <string>
 #include <utility>
 #include "host/scalars.h"
 #define __device__
@@ -46,20 +47,16 @@ template <class... Arguments, size_t... kIndex>
 void call(void (*kernel)(Arguments...), void** values, std::index_sequence<kIndex...>) {
   kernel(*static_cast<Arguments*>(values[kIndex])...);
 }
-// As CUDA does, it takes a pointer to each argument. It refuses arguments of other sizes.
+// As CUDA does, it takes a pointer to each argument.
 template <class... Arguments>
-bool launch(void (*kernel)(Arguments...), int blocks, int threads, void** values, const char* sizes) {
-  if (sizes && std::string{char(sizeof(Arguments) / 4)...} != sizes) return false;
+void launch(void (*kernel)(Arguments...), int blocks, int threads, void** values) {
   blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
     for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
       call(kernel, values, std::index_sequence_for<Arguments...>());
-  return true;
 }
-#define LAUNCHER(symbol, ...)                                                       \\
-  extern "C" bool symbol(int blocks, int threads, void** values, const char* sizes) { \\
-    return launch(__VA_ARGS__, blocks, threads, values, sizes);                     \\
-  }
+#define LAUNCHER(symbol, ...) \\
+  extern "C" void symbol(int grid, int block, void** values) { launch(__VA_ARGS__, grid, block, values); }
 """
 _FLOATS = ("float16", "float32", "float64")
 KERNEL_NAMES = [
@@ -78,7 +75,7 @@ KERNEL_NAMES = [
 ]
 _build_lock = threading.Lock()
 _handles = itertools.count(1000)
-NOT_READY = 600
+NOT_READY, ILLEGAL_ADDRESS, _BROKEN_RULE = 600, 700, 999
 
 
 @functools.cache
@@ -115,7 +112,9 @@ class Memory:
         self.ptr = self._bytes.ctypes.data + -self._bytes.ctypes.data % 256
 
 
-class Stream:
+class Handle:
+    """A stream or a kernel."""
+
     def __init__(self, device):
         self.device, self.ptr = device, next(_handles)
 
@@ -123,80 +122,147 @@ class Stream:
         pass
 
 
-class Event:
-    def __init__(self, cuda):
-        self._cuda, self.ptr = cuda, next(_handles)
+_WORD, _INT = ctypes.c_size_t, ctypes.c_int
+_kept = []  # native threads may outlive a test
 
-    def synchronize(self):
-        self._cuda.waiters.add(threading.current_thread())
-        assert self._cuda.running.wait(30)
+
+def c_functions(functions, on_error):
+    """A table of addresses, from pairs of a function and its arguments: "w" for a word and "i" for an int.
+
+    One that returns None has succeeded. If it raises, its status is what `on_error` gives for the traceback.
+    """
+
+    def guarded(function, *arguments):
+        try:
+            return function(*arguments) or 0
+        except BaseException:
+            return on_error(traceback.format_exc())
+
+    made = [
+        ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[_WORD if each == "w" else _INT for each in types])(
+            functools.partial(guarded, function)
+        )
+        for function, types in functions
+    ]
+    _kept.append(made)
+    return b"".join(map(bytes, made))
+
+
+def c_string(text):
+    _kept.append(ctypes.create_string_buffer(text.encode()))
+    return ctypes.addressof(_kept[-1])
+
+
+def store(address, value, kind=_WORD):
+    kind.from_address(address).value = value
 
 
 class HostCuda:
     """Work happens at once, but events only while `running` is set. `log` has a tuple for each call."""
 
-    def __init__(self, log=None):
-        self.log = [] if log is None else log
-        self.waiters = set()
+    device_count = 1
+    in_place_of_kernels = None
+
+    def __init__(self):
+        self.log, self.capturing = [], set()
+        self.waiters = set()  # the identifiers of the threads that have slept on an event
         # For each stream and event, by device: the number of the last NCCL launch that it is known to follow.
         self.follows = collections.defaultdict(collections.Counter)
+        self.recorded_on = {}  # by event
         self.running = threading.Event()
         self.running.set()
-        self._thread = threading.local()
         self.query = lambda: 0 if self.running.is_set() else NOT_READY
-        self._query = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda event: self.query())
-        self.event_query = ctypes.cast(self._query, ctypes.c_void_p).value
-        self._memory, self._kernels = [], {}
-        self._functions = [
-            ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * count)(function)
-            for function, count in [
-                *[(lambda _: 0, 1)] * 2,
-                (self._driver_allocate, 2),
-                (lambda target, source, nbytes, _: ctypes.memmove(target, source, nbytes) * 0, 4),
-                (self._driver_launch, 11),
-                (lambda stream: self.log.append(("synchronize", stream)) or 0, 1),
-            ]
+        self.status_of_waits = 0
+        self._contexts = collections.defaultdict(lambda: [None])  # by thread, a stack of devices
+        self._owners, self._devices, self._memory, self._kernels, self._error = {}, {}, {}, {}, ""
+        functions = [
+            (lambda context: self._stack.append(context - 1), "w"),
+            (lambda _: self._stack.pop() * 0, "w"),
+            (lambda _: 0, "w"),
+            (lambda stream, state: store(state, stream in self.capturing, _INT), "ww"),
+            (self._allocate, "ww"),
+            (self._allocate, "ww"),
+            (lambda address: self._memory.pop(address) and 0, "w"),
+            (functools.partial(self._copy, "upload"), "wwww"),
+            (functools.partial(self._copy, "copy"), "wwww"),
+            (self._launch, "wiiiiiiiwww"),
+            (lambda stream: self.log.append(("synchronize", stream)), "w"),
+            (lambda stream, event: self.wait_event(stream, event), "ww"),
+            (lambda result: store(result, self._new().ptr), "w"),
+            (self._record, "ww"),
+            (lambda _: self.query(), "w"),
+            (self._synchronize, "w"),
+            (lambda result: store(result, 250, ctypes.c_float), "w"),
+            (self._error_name, "iw"),
         ]
-        self.driver = b"".join(map(bytes, self._functions))
-
-    def _driver_allocate(self, result, nbytes):
-        self._memory.append(Memory(nbytes))
-        ctypes.c_void_p.from_address(result).value = self._memory[-1].ptr
-        return 0
-
-    def _driver_launch(self, kernel, blocks, _y, _z, threads, *rest):
-        (name, function), (stream, arguments, _) = self._kernels[kernel], rest[3:]
-        self.log.append(("kernel", stream, name))
-        return not function(blocks % 2**32, threads % 2**32, ctypes.c_void_p(arguments), None)
-
-    def context(self):
-        return 1
+        self.driver = c_functions(functions, self._note)
 
     @property
-    def device(self):
-        return self._thread.device
+    def _stack(self):
+        return self._contexts[threading.get_ident()]
+
+    def _note(self, error):
+        self._error = error
+        return _BROKEN_RULE
+
+    def _error_name(self, status, result):
+        store(result, c_string("CUDA_ERROR_ILLEGAL_ADDRESS" if status == ILLEGAL_ADDRESS else self._error))
+
+    def _new(self):
+        handle = Handle(self._stack[-1])
+        self._owners[handle.ptr] = handle.device
+        return handle
+
+    def _assert_current(self, *handles):
+        assert {self._owners[each] for each in handles} == {self._stack[-1]}, "another device is current"
+
+    def _allocate(self, result, nbytes):
+        memory = Memory(nbytes)
+        self._memory[memory.ptr] = memory
+        store(result, memory.ptr)
+
+    def _copy(self, name, target, source, nbytes, stream):
+        self._assert_current(stream)
+        self.log.append((name, stream, nbytes))
+        ctypes.memmove(target, source, nbytes)
+
+    def _launch(self, kernel, blocks, _y, _z, threads, *rest):
+        (name, function), (stream, arguments, _) = self._kernels[kernel], rest[3:]
+        self._assert_current(kernel, stream)
+        assert blocks > 0
+        self.log.append(("kernel", stream, name))
+        (self.in_place_of_kernels or function)(blocks, threads, ctypes.c_void_p(arguments))
+
+    def _record(self, event, stream):
+        self._assert_current(event, stream)
+        self.recorded_on[event], self.follows[event] = stream, self.follows[stream].copy()
+
+    def _synchronize(self, event):
+        self.waiters.add(threading.get_ident())
+        assert self.running.wait(30)
+        return self.status_of_waits
+
+    def wait_event(self, stream, event):
+        self.log.append(("wait_event", stream, self.recorded_on.get(event, event)))
+        self.follows[stream] |= self.follows[event]
+
+    def context(self):
+        return 0 if self._stack[-1] is None else self._stack[-1] + 1
 
     def use(self, device):
-        self._thread.device = device
+        self._stack[-1] = device
+
+    def use_context(self, context):
+        self.use(context - 1)
+
+    def device(self, number):
+        return self._devices.setdefault(number, Device(self.driver, number + 1))
 
     def bus_id(self, device):
         return f"0000:{device:02x}:00.0"
 
     def stream(self):
-        return Stream(self.device)
-
-    def record(self, stream, timed=False, spin=False):
-        assert stream.device == self.device
-        event = Event(self)
-        self.follows[event.ptr] = self.follows[stream.ptr].copy()
-        return event
-
-    def seconds_between(self, first, second):
-        return 0.25
-
-    def wait_event(self, stream, event):
-        self.log.append(("wait_event", stream.ptr, event))
-        self.follows[stream.ptr] |= self.follows[event]
+        return self._new()
 
     def allocate(self, nbytes):
         self.log.append(("allocate", nbytes))
@@ -208,29 +274,15 @@ class HostCuda:
         return Memory(nbytes)
 
     def free_pinned(self):
-        self.log.append(("free_pinned",))
+        for device in self._devices.values():
+            device.trim()
 
     def copy(self, target, source, nbytes, stream):
-        assert stream.device == self.device
-        self.log.append(("copy", stream.ptr, nbytes))
-        ctypes.memmove(target, source, nbytes)
+        self._copy("copy", target, source, nbytes, stream.ptr)
 
     def kernel(self, name):
         with _build_lock:
-            function, device = getattr(_library(), f"launch{KERNEL_NAMES.index(name)}"), self.device
-        function.restype = ctypes.c_bool
-
-        def launch(grid, block, arguments, stream):
-            assert stream.device == self.device == device and grid[0] > 0
-            values = list(map(_as_cupy_passes, arguments))
-            self.log.append(("kernel", stream.ptr, name))
-            pointers = (ctypes.c_void_p * len(values))(*(each.ctypes.data for each in values))
-            assert function(*grid, *block, pointers, bytes(each.nbytes // 4 for each in values))
-
-        launch.ptr = next(_handles)
-        self._kernels[launch.ptr] = name, function
-        return launch
-
-
-def _as_cupy_passes(argument):
-    return np.array([argument], {int: np.int64, float: np.float64}[type(argument)])
+            function = getattr(_library(), f"launch{KERNEL_NAMES.index(name)}")
+        kernel = self._new()
+        self._kernels[kernel.ptr] = name, function
+        return kernel

@@ -2,10 +2,14 @@
 
 import numpy as np
 
-from kvstore_hvd.backends.nccl.packer import Packer
-from kvstore_hvd.backends.nccl.tiles import NO_SOURCE, Cast
+from kvstore_hvd.backends.nccl.casts import Cast
+from kvstore_hvd.backends.nccl.contexts import Context
+from kvstore_hvd.backends.nccl.plan import Move
+from kvstore_hvd.backends.nccl.program import compile_move
 from kvstore_hvd.control.operation import DType
+from kvstore_hvd.settings import Settings
 
+NO_SOURCE, TILE_BYTES = -1, 16384  # as in cuda/pack.cu
 _REAL = [dtype for dtype in DType if dtype not in (DType.bool, DType.complex64, DType.complex128)]
 _ON_WIRE = [
     *((dtype, DType.float16) for dtype in (DType.float32, DType.float64)),
@@ -69,7 +73,7 @@ class Device:
         return host.tobytes()
 
     def wait(self):
-        self.cuda.record(self.stream).synchronize()
+        self.stream.synchronize()
 
 
 class DeviceArray:
@@ -83,11 +87,25 @@ class DeviceArray:
         return np.frombuffer(data, self._like.dtype).reshape(self._like.shape)
 
 
+class Mover:
+    """Launches the pack kernel on a stream of its own."""
+
+    def __init__(self, cuda, batched=True):
+        settings = Settings(batch_d2d_memcopies=batched)
+        self._context = Context(cuda, 0, settings, lambda: self.stream.synchronize(), print)
+        self.stream = self._context.stream
+
+    def launcher(self, key, cast, pieces):
+        """A function of the targets' base. `pieces` has a row for each: source, target and element count."""
+        move = compile_move(Move(cast, np.zeros(len(pieces), int), *np.transpose(pieces)), [self._context])
+        return lambda base: self._context.lane.move_alone(key.encode(), move, base)
+
+
 def check_random_pieces(cuda, pair, seed, *, scale=1.0, divisor=1, batched=True, pieces=40):
     """Moves pieces of random sizes between random byte addresses. No byte around them may change."""
     rng, device = np.random.default_rng(seed), Device(cuda)
     cast = Cast(*pair, scale, divisor, neutral=0x3C * (seed % 2))
-    size, tile = cast.target.itemsize, cast.tile_count
+    size, tile = cast.target.itemsize, TILE_BYTES // max(cast.source.itemsize, cast.target.itemsize)
     rows, sources, expected = [], [], bytearray()
     for _ in range(pieces):
         count = int(
@@ -110,9 +128,8 @@ def check_random_pieces(cuda, pair, seed, *, scale=1.0, divisor=1, batched=True,
     before = np.frombuffer(expected, np.uint8).copy()
     for _, start, count in rows:
         before[start : start + count * size] ^= 0xFF
-    target, keep = device.put(before.tobytes()), []
-    packer = Packer(cuda, device.stream, batched, device.wait)
-    packs, _ = packer.prepare("key", [(cast, np.array(rows))], [], keep)
-    packer.launch(packs, 0, target.ptr)
+    target, mover = device.put(before.tobytes()), Mover(cuda, batched)
+    mover.launcher("key", cast, rows)(target.ptr)
+    mover.stream.synchronize()
     result = np.frombuffer(device.get(target, len(expected)), np.uint8)
     np.testing.assert_array_equal(result, np.frombuffer(expected, np.uint8), err_msg=f"{cast}, seed {seed}")

@@ -164,7 +164,7 @@ def check_outcomes(cluster, calls, tickets):
 
 def check_agreement(cluster, calls):
     members = {0: range(len(cluster.ranks))}
-    for batch, _, _ in cluster.ranks[0].ran:
+    for batch, _ in cluster.ranks[0].ran:
         if batch.operation.kind is Kind.ADD_PROCESS_SET:
             members[batch.outcome] = batch.operation.detail
     histories = [[ran for ran in rank.ran if not ran.batch.error] for rank in cluster.ranks]
@@ -174,10 +174,10 @@ def check_agreement(cluster, calls):
         assert len(ours) == len(theirs)
         for one, other in zip(ours, theirs):
             assert list(one.batch.entries) == list(other.batch.entries)
-            assert (one.ring, one.batch.tiered) == (other.ring, other.batch.tiered)
+            assert (one.batch.rings, one.batch.tiered) == (other.batch.rings, other.batch.tiered)
             assert one.tags == other.tags or not one.tags or not other.tags, "uses were paired wrongly"
     for rank, history in enumerate(histories):
-        for batch, _, tags in history:
+        for batch, tags in history:
             position = members[batch.process_set].index(rank)
             for entry, tag in zip(batch.entries, tags):
                 check_entry(entry, calls[tag].signatures[rank], position)
@@ -215,7 +215,7 @@ def test_random_jobs_agree_and_end(features, payload):
         cluster, calls, tickets = run(seed, features.split(), payload)
         check_outcomes(cluster, calls, tickets)
         check_agreement(cluster, calls)
-        for batch, ring, _ in cluster.ranks[0].ran:
-            seen.update(fused=len(batch.entries) > 1, later_ring=ring > 0)
+        for batch, _ in cluster.ranks[0].ran:
+            seen.update(fused=len(batch.entries) > 1, several_rings=batch.rings > 1)
         seen.update(without_rank_0=cluster.ranks[0].controller.hits)
     assert all(seen.values()), seen

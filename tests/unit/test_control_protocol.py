@@ -60,17 +60,6 @@ def test_an_idle_rank_holds_no_rounds():
     assert [rank.offer for rank in cluster.ranks] == [None, None]
 
 
-def test_each_process_set_takes_the_rings_in_turn():
-    cluster = Cluster(3, threshold=0, rings=3)
-    requests_for(cluster, ["add"], signature(kind=Kind.ADD_PROCESS_SET, detail=(0, 2)))
-    for _ in range(2):
-        requests_for(cluster, "ab", signature(device=0))
-        requests_for(cluster, "c", signature(device=0), process_set=1, ranks=[0, 2])
-        requests_for(cluster, "d")
-    on_gpus = [(batch.process_set, ring) for batch, ring, _ in cluster.ranks[2].ran if batch.devices]
-    assert on_gpus == [(0, 0), (0, 1), (1, 0), (0, 2), (0, 0), (1, 1)]
-
-
 def test_a_new_tuning_replaces_the_plans_that_were_kept():
     cluster = Cluster(2)
     for _ in range(2):

@@ -1,8 +1,10 @@
 """Devices, rings, the order of making and destroying, and faults, on a recording NCCL."""
 
+import os
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -19,10 +21,9 @@ def ones(tensors=2, count=10):
     return [np.ones(count, "float32") for _ in range(tensors)]
 
 
-def start_sum(rank, arrays, devices=1, process_set=0, **options):
-    return rank.start(
-        make_batch(SUM, arrays, devices, process_set=process_set), list(zip(arrays, arrays)), **options
-    )
+def start_sum(rank, arrays, devices=1, process_set=0, rings=1, **options):
+    batch = make_batch(SUM, arrays, devices, process_set=process_set, rings=rings)
+    return rank.start(batch, list(zip(arrays, arrays)), **options)
 
 
 def created(rank):
@@ -70,17 +71,29 @@ def test_another_ranks_device_order_makes_new_communicators(monkeypatch):
 
 
 def test_rings_are_made_together_and_each_has_its_own_communicator_and_stream(solo):
-    for ring in (0, 1, 0, 1):
-        assert start_sum(solo, ones(), ring=ring).result() == ""
+    for _ in range(4):
+        assert start_sum(solo, ones(), rings=2).result() == ""
     comms = created(solo)
     assert [call[0] for call in solo.calls("create", "allreduce")][:3] == ["create", "create", "allreduce"]
     assert [call[1] for call in solo.calls("allreduce")] == comms * 2
     assert len({call[2] for call in solo.calls("allreduce")}) == 2
 
 
+def test_each_process_set_takes_the_rings_in_turn(solo):
+    solo.join_set(1, [0])
+    transfers = [start_sum(solo, ones(), process_set=set_id, rings=2) for set_id in (0, 0, 1, 0, 1, 1)]
+    assert [transfer.native.ring() for transfer in transfers] == [0, 1, 0, 0, 1, 0]
+
+
+def test_a_group_that_is_still_in_progress_is_waited_for(solo):
+    solo.nccl.polls_per_group = 3
+    for _ in range(2):
+        solo.run(make_batch(SUM, ones(), 1), [(each, each) for each in ones()])
+
+
 def test_communicators_that_share_a_gpu_take_turns_and_pack_meanwhile(solo):
     solo.join_set(1, [0])
-    ways = [{"ring": 1}, {"process_set": 1}, {"devices": ((1,),)}, {}]
+    ways = [{"rings": 2}, {"process_set": 1}, {"devices": ((1,),)}, {"rings": 2}]
     for options in ways:
         assert start_sum(solo, ones(), **options).result() == ""
     for options, waits in zip(ways, (1, 1, 0, 1)):
@@ -93,8 +106,8 @@ def test_communicators_that_share_a_gpu_take_turns_and_pack_meanwhile(solo):
 def test_the_recording_nccl_rejects_an_unordered_pair(solo, monkeypatch):
     monkeypatch.setattr(solo.cuda, "wait_event", lambda *_: None)
     start_sum(solo, ones()).result()
-    with pytest.raises(AssertionError, match="unordered launches on GPU 0"):
-        start_sum(solo, ones(), ring=1)
+    start_sum(solo, ones(), rings=2)
+    assert "unordered launches on GPU 0" in solo.await_fault()
 
 
 def test_ranks_on_one_gpu_are_told_to_take_their_own(monkeypatch):
@@ -118,7 +131,7 @@ def test_the_steady_state_is_two_launches_and_one_nccl_call(solo):
     batch, rows = make_batch(SUM, arrays, 1), list(zip(arrays, arrays))
     solo.run(batch, rows)
     solo.log.clear()
-    solo.run(batch, rows, events=[77])
+    solo.run(batch, rows, event=77)
     assert [call[0] for call in solo.log] == ["wait_event", "kernel", "allreduce", "kernel"]
     assert solo.log[0] == ("wait_event", solo.log[1][1], 77)
 
@@ -143,13 +156,12 @@ def test_one_device_alone_leaves_nccl_and_its_arrays_untouched(monkeypatch):
 def test_only_the_watcher_waits_for_the_stream(solo):
     start_sum(solo, ones()).result()
     solo.cuda.running.clear()
-    phases = []
-    transfers = [start_sum(solo, ones(), report=phases.append) for _ in range(3)]
-    assert not any(transfer.finished.is_set() for transfer in transfers) and not phases
+    transfers = [start_sum(solo, ones(), timed=True) for _ in range(3)]
+    assert not any(transfer.is_finished for transfer in transfers)
     solo.cuda.running.set()
     assert [transfer.result() for transfer in transfers] == [""] * 3
-    assert phases == [[("pack", 0.25), ("reduce", 0.25), ("unpack", 0.25)]] * 3
-    assert threading.current_thread() not in solo.cuda.waiters
+    assert [transfer.native.times()[1:] for transfer in transfers] == [(0.25,) * 3] * 3
+    assert threading.get_ident() not in solo.cuda.waiters
 
 
 @pytest.mark.parametrize("change", ["create", "free", "destroy"])
@@ -187,23 +199,27 @@ def test_a_set_is_destroyed_in_the_order_of_its_making_and_before_its_memory(sol
 
 
 def test_closing_leaves_no_thread(monkeypatch):
-    before = set(threading.enumerate())
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    before, deadline = threads(), time.monotonic() + 20
     with Cluster(monkeypatch, [0, 0, 1, 1], rings=2, hierarchical_allreduce=True) as cluster:
         cluster.each(lambda rank: rank.run(make_batch(SUM, ones(1), 4, tiered=True), [(None, None)]))
-    assert set(threading.enumerate()) <= before
+    while threads() - before:  # one that was joined is listed a moment longer
+        assert time.monotonic() < deadline
 
 
 def test_an_asynchronous_error_aborts_all_and_fails_what_is_pending(solo):
-    for ring in (0, 1):
-        start_sum(solo, ones(), ring=ring).result()
+    for _ in range(2):
+        start_sum(solo, ones(), rings=2).result()
     assert solo.backend.fault() == ""
     solo.cuda.running.clear()
-    pending = [start_sum(solo, ones(), ring=ring) for ring in (0, 1)]
+    pending = [start_sum(solo, ones(), rings=2) for _ in range(2)]
     comms = created(solo)
     solo.nccl.errors[comms[1]] = "remote process exited"
-    fault = solo.backend.fault()
-    assert fault == "NCCL failed on GPU 0, among ranks [0]: remote process exited"
-    assert [transfer.error for transfer in pending] == [fault] * 2
+    fault = solo.backend.fault(lambda reason: f"Rank 1 is gone. {reason}")
+    assert fault == "Rank 1 is gone. NCCL failed on GPU 0, among ranks [0]: remote process exited"
+    assert [transfer.result() for transfer in pending] == [fault] * 2
     launched = solo.calls("allreduce")
     assert start_sum(solo, ones()).result() == solo.backend.fault() == fault
     solo.close()
@@ -218,12 +234,13 @@ def test_a_set_up_that_never_ends_is_a_fault(solo, monkeypatch, call):
     def hang(*_):
         entered.set()
         leave.wait(20)
-        return [1, 2]
+        return [1] if call == "create" else None
 
     monkeypatch.setattr(solo.nccl, call, hang)
     thread = threading.Thread(target=lambda: transfers.append(start_sum(solo, ones())))
     thread.start()
     assert entered.wait(20)
+    assert solo.backend.fault() == ""
     solo.now = 5
     assert solo.backend.fault() == ""
     solo.now = 5.1
@@ -234,15 +251,13 @@ def test_a_set_up_that_never_ends_is_a_fault(solo, monkeypatch, call):
     assert transfers[0].result() == fault and not solo.calls("allreduce")
 
 
-def test_a_cuda_error_in_the_watcher_is_a_fault(solo, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("cudaErrorIllegalAddress")
+def test_a_buffer_that_does_not_fit_is_a_fault(solo, monkeypatch):
+    def refuse(_):
+        raise CollectiveError("GPU 0 has no room")
 
-    monkeypatch.setattr(solo.cuda, "seconds_between", fail)
-    transfer = start_sum(solo, ones(), report=print)
-    while not (fault := solo.backend.fault()):
-        assert not transfer.finished.wait(0.01)
-    assert "cudaErrorIllegalAddress" in fault and transfer.result() == fault
+    monkeypatch.setattr(solo.cuda, "allocate", refuse)
+    transfer = start_sum(solo, ones())
+    assert "GPU 0 has no room" in solo.await_fault() == transfer.result()
 
 
 def test_missing_libraries_say_what_to_install(monkeypatch, tmp_path):

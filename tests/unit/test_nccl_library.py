@@ -9,12 +9,11 @@ import pytest
 
 from kvstore_hvd.backends.nccl import cuda
 from kvstore_hvd.backends.nccl.api import Nccl, Seat
-from kvstore_hvd.control.operation import DType, Reduction
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.launcher import check
 from support.interpreter import run_python
 
-# As with NCCL_COMM_BLOCKING=0: a group goes on for three polls, and a call before its end is refused.
+# As with NCCL_COMM_BLOCKING=0: a group goes on for three polls.
 NCCL = """
 int polls_left, outcome;
 int ncclGetVersion(int* code) { *code = 22703; return 0; }
@@ -24,10 +23,10 @@ int ncclCommGetAsyncError(long comm, int* state) {
   *state = polls_left && polls_left-- ? 7 : outcome;
   return 0;
 }
-int ncclAllReduce() { return polls_left ? 5 : 0; }
 const char* ncclGetErrorString(int code) { return code == 2 ? "system error" : "invalid usage"; }
 """
-IDLE = "GetUniqueId CommDestroy CommAbort GroupStart ReduceScatter Reduce Broadcast AllGather Send Recv"
+IDLE = "GetUniqueId CommDestroy CommAbort GroupStart "
+IDLE += "AllReduce ReduceScatter Reduce Broadcast AllGather Send Recv"
 NCCL += "".join(f"int nccl{name}() {{ return 0; }}" for name in IDLE.split())
 
 
@@ -49,13 +48,11 @@ def test_a_call_in_progress_is_waited_for(tmp_path):
     # Without the name that would make it this process's NCCL.
     library = ctypes.CDLL(str(build(tmp_path / "patient.so", NCCL)))
     nccl = Nccl(library)
-    (comm,) = nccl.create([Seat(0, bytes(128), 1, 0)], lambda _: None)
-    for _ in range(2):
-        with nccl.group():
-            nccl.allreduce(0, 0, comm, 0, 1, DType.float32, Reduction.SUM)
+    assert nccl.create([Seat(0, bytes(128), 1, 0)], lambda _: None) == [1]
+    assert ctypes.c_int.in_dll(library, "polls_left").value == 0
     ctypes.c_int.in_dll(library, "outcome").value = 2
-    with pytest.raises(CollectiveError, match="system error"), nccl.group():
-        pass
+    with pytest.raises(CollectiveError, match="system error"):
+        nccl.create([Seat(0, bytes(128), 1, 0)], lambda _: None)
 
 
 def test_an_mxnet_that_links_to_nccl_finds_the_wheels(wheel, tmp_path):

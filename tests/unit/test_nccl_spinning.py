@@ -1,6 +1,5 @@
-"""When the coordinator spins for GPU tensors, when it stops, and that it takes no failure for success."""
+"""When the coordinator spins for GPU tensors and a watcher for events, and what a failure does."""
 
-import ctypes
 import resource
 import threading
 import time
@@ -12,10 +11,9 @@ import pytest
 from kvstore_hvd._native import Cycle, Pipeline, Queue, Replays
 from kvstore_hvd.control.operation import CPU, DType, Kind, Operation
 from support.gpu_cluster import Cluster, make_batch
-from support.gpu_on_host import NOT_READY, Event
+from support.gpu_on_host import ILLEGAL_ADDRESS, NOT_READY
 
 LONG = 30.0  # a spin that only news can end
-ILLEGAL_ADDRESS = 700
 
 
 def spinning_queue(seconds):
@@ -26,11 +24,6 @@ def spinning_queue(seconds):
 
 def submit(queue, key, device=0):
     queue.submit(b"", key, b"", array("q", [0, 0, 4, DType.float32, device]).tobytes(), 0, 0)
-
-
-def spin_for(queue, query, events=(1,)):
-    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(query)
-    return queue.spin_for_events(ctypes.cast(function, ctypes.c_void_p).value, events)
 
 
 def open_bucket(queue, device, cycle_seconds):
@@ -73,92 +66,54 @@ def test_the_tensor_that_closes_the_bucket_ends_the_spin():
     assert advance(queue)[0] == 0b11 and time.monotonic() - start < LONG / 2
 
 
-def test_every_event_must_have_happened():
-    answers = {1: [NOT_READY, 0], 2: [NOT_READY, NOT_READY, 0]}
-    assert spin_for(spinning_queue(LONG), lambda event: answers[event].pop(0), [1, 2])
-    assert answers == {1: [], 2: []}
-
-
-@pytest.mark.parametrize("news", [Queue.wake, lambda queue: submit(queue, 0)], ids=["woken", "a tensor"])
-def test_news_ends_the_wait_for_events_and_prevents_the_next(news):
-    queue, queries = spinning_queue(LONG), []
-
-    def query(event):
-        queries.append(event)
-        news(queue)
-        return NOT_READY
-
-    assert not spin_for(queue, query) and not spin_for(queue, query)
-    assert len(queries) == 1
-
-
-def test_a_rank_that_awaits_an_answer_does_not_wait_for_events():
-    queue = spinning_queue(LONG)
-    submit(queue, 0)
-    assert len(queue.misses()) == 1
-    assert not spin_for(queue, lambda event: 0)
-
-
 @pytest.fixture
-def solo(monkeypatch):
-    with Cluster(monkeypatch, [0], force_exchange=True) as cluster:
+def solo(monkeypatch, request):
+    with Cluster(monkeypatch, [0], request.param, force_exchange=True) as cluster:
         yield cluster.ranks[0]
 
 
-def start_sum(rank, spin_seconds, **options):
+def spinning(*seconds):
+    return pytest.mark.parametrize("solo", seconds, indirect=True)
+
+
+def start_sum(rank):
     arrays = [np.ones(10, "float32") for _ in range(2)]
-    rows, spin = list(zip(arrays, arrays)), spinning_queue(spin_seconds).spin_for_events
-    return rank.start(make_batch(Operation(Kind.ALLREDUCE), arrays, 1), rows, spin=spin, **options)
+    return rank.start(make_batch(Operation(Kind.ALLREDUCE), arrays, 1), list(zip(arrays, arrays)))
 
 
-def test_a_short_batch_is_finished_without_the_watcher(solo):
-    assert start_sum(solo, LONG).error == "" and not solo.cuda.waiters
+@spinning(LONG)
+def test_the_watcher_does_not_sleep_for_a_short_batch(solo):
+    answers = [NOT_READY, NOT_READY, 0, NOT_READY, 0]  # for the end of the exchange, and of the unpack
+    solo.cuda.query = lambda: answers.pop(0)
+    assert start_sum(solo).result() == "" and not answers and not solo.cuda.waiters
 
 
-def test_a_long_batch_goes_to_the_watcher(solo):
+@spinning(0, 0.01)
+def test_the_watcher_sleeps_for_a_long_batch(solo):
     solo.cuda.running.clear()
-    transfer = start_sum(solo, 0.01)
-    assert not transfer.finished.is_set()
+    transfer = start_sum(solo)
+    while not solo.cuda.waiters:
+        assert not transfer.ticket.wait(0.01)
     solo.cuda.running.set()
-    assert transfer.result() == "" and threading.current_thread() not in solo.cuda.waiters
+    assert transfer.result() == "" and threading.get_ident() not in solo.cuda.waiters
 
 
-def test_the_timeline_still_gets_its_phases(solo):
-    phases = []
-    assert start_sum(solo, LONG, report=phases.extend).result() == "" and len(phases) == 3
-
-
+@spinning(0, LONG)
 def test_an_event_that_an_abort_lets_happen_is_no_success(solo, monkeypatch):
-    aborted, finished, abort = threading.Event(), threading.Event(), solo.nccl.abort
-    watchdog = threading.Thread(target=solo.backend.fault)
-
-    def slow_abort(comm):
+    def abort_and_let_the_watcher_see_it(comm):
         abort(comm)
-        aborted.set()
-        finished.wait(LONG)
+        transfer.ticket.wait(0.1)
 
-    def fail_and_happen():
-        if not aborted.is_set():
-            solo.nccl.errors.update(dict.fromkeys(solo.nccl.seats, "remote process exited"))
-            watchdog.start()
-            aborted.wait(LONG)
-        return 0
-
-    monkeypatch.setattr(solo.nccl, "abort", slow_abort)
-    solo.cuda.query = fail_and_happen
-    error = start_sum(solo, LONG).error
-    finished.set()
-    watchdog.join()
-    assert "remote process exited" in error
+    abort = solo.nccl.abort
+    monkeypatch.setattr(solo.nccl, "abort", abort_and_let_the_watcher_see_it)
+    solo.cuda.running.clear()
+    transfer = start_sum(solo)
+    solo.nccl.errors.update(dict.fromkeys(solo.nccl.seats, "remote process exited"))
+    assert solo.backend.fault() == transfer.result() and "remote process exited" in transfer.result()
 
 
-def test_a_cuda_error_is_no_success(solo, monkeypatch):
-    def fail(event):
-        raise RuntimeError("cudaErrorIllegalAddress")
-
-    solo.cuda.query = lambda: ILLEGAL_ADDRESS
-    monkeypatch.setattr(Event, "synchronize", fail)
-    transfer = start_sum(solo, 0.01)
-    while not (fault := solo.backend.fault()):
-        assert not transfer.finished.wait(0.01)
-    assert "cudaErrorIllegalAddress" in fault and transfer.result() == fault
+@spinning(0, LONG)
+def test_a_cuda_error_is_no_success(solo):
+    solo.cuda.query, solo.cuda.status_of_waits = lambda: ILLEGAL_ADDRESS, ILLEGAL_ADDRESS
+    transfer = start_sum(solo)
+    assert "ILLEGAL_ADDRESS" in solo.await_fault() == transfer.result()

@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from kvstore_hvd.backends.nccl.foreign import CallerStream, empty
 from kvstore_hvd.backends.nccl.loading import cuda_available, default_device, require, version
 
-__all__ = ["CallerStream", "NcclBackend", "cuda_available", "default_device", "empty", "require", "version"]
+__all__ = ["NcclBackend", "cuda_available", "default_device", "require", "version"]
 
 if TYPE_CHECKING:
     from kvstore_hvd.backends.nccl.backend import NcclBackend

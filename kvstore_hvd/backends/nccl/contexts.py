@@ -2,99 +2,127 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+from kvstore_hvd._native import Lane, Launcher, Rings
 from kvstore_hvd.backends import mpi
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.nccl.api import Nccl, Seat
 from kvstore_hvd.backends.nccl.cuda import Cuda
 from kvstore_hvd.backends.nccl.layout import round_up
-from kvstore_hvd.backends.nccl.packer import Packer
 from kvstore_hvd.backends.nccl.plan import Link
 from kvstore_hvd.backends.nccl.set_up import places_of, shared_gpu
-from kvstore_hvd.backends.nccl.worker import Worker
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.settings import Settings
 
 Devices = tuple[tuple[int, ...], ...]  # by member
 
 _BUFFER_STEP = 2**21
-
-
-class _Growing:
-    """Device memory that doubles as need be, though past `most` only to the size asked for."""
-
-    def __init__(self, cuda: Cuda, settle: Callable[[], None], most: int) -> None:
-        self._cuda, self._settle, self._most = cuda, settle, most
-        self._memory: Any = None
-        self._capacity = 0
-
-    def __call__(self, nbytes: int) -> int:
-        if nbytes > self._capacity:
-            capacity = round_up(max(nbytes, min(2 * self._capacity, self._most)), _BUFFER_STEP)
-            self._settle()  # freeing memory during a collective can deadlock
-            self._memory, self._capacity = None, 0
-            self._memory, self._capacity = self._cuda.allocate(capacity), capacity
-        return self._memory.ptr if self._capacity else 0
+_BUFFER = 0  # among the kinds of memory in ops/gpu/lane.h
+_Grow = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_size_t))
 
 
 class Context:
-    """One device's part of a ring."""
+    """One device's part of a ring. It owns what its native `lane` works with."""
 
-    def __init__(self, cuda: Cuda, device: int, settings: Settings, settle: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        cuda: Cuda,
+        device: int,
+        settings: Settings,
+        settle: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        """`settle` waits until nothing is in flight: freeing memory or loading a kernel can deadlock else."""
         cuda.use(device)
-        self.device = device
-        self.stream = cuda.stream()
-        self.packer = Packer(cuda, self.stream, settings.batch_d2d_memcopies, settle)
+        self._cuda, self._settle, self._on_error = cuda, settle, on_error
+        self._most_doubled = settings.fusion_threshold
+        self.device, self.stream = device, cuda.stream()
         self.comms: dict[str, int] = {}  # by the link's name
-        # Each gives its address: the fusion buffer, and room for the tables of updates and 2bit codes.
-        self.buffer = _Growing(cuda, settle, settings.fusion_threshold)
-        self.scratch = _Growing(cuda, settle, 0)
+        self._kernels: dict[str, int] = {}
+        self._memory: dict[int, tuple[int, Any]] = {}  # by kind, with its size
+        self._callback = _Grow(self._grow)
+        grow = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self.lane = Lane(cuda.device(device), self.stream.ptr, grow, settings.batch_d2d_memcopies)
+
+    def kernel(self, name: str) -> int:
+        if name not in self._kernels:
+            self._settle()
+            self._cuda.use(self.device)
+            self._kernels[name] = self._cuda.kernel(name).ptr
+        return self._kernels[name]
+
+    def close(self) -> None:
+        self._memory.clear()
+        del self.stream, self._callback
+
+    def _grow(self, kind: int, nbytes: Any) -> int:
+        """The fusion buffer doubles as need be, though past the threshold only to the size asked for."""
+        try:
+            self._settle()
+            old = self._memory.pop(kind, (0, None))[0]
+            doubled = min(2 * old, self._most_doubled) if kind == _BUFFER else 0
+            nbytes[0] = round_up(max(nbytes[0], doubled), _BUFFER_STEP)
+            self._cuda.use(self.device)
+            self._memory[kind] = nbytes[0], self._cuda.allocate(nbytes[0])
+            return self._memory[kind][1].ptr
+        except Exception as error:  # native code has called
+            self._on_error(error)
+            return 0
 
 
-class Ring(NamedTuple):
-    contexts: tuple[Context, ...]
-    watcher: Worker  # each ring has its own, so that a short batch never waits behind another ring's
+@dataclass
+class RingSet:
+    """The rings of one process set and ordering of devices."""
+
+    contexts: list[list[Context]]  # by ring and slot
+    native: Rings
+    host_stage: int = 0  # the address of the function that sums between hosts, once it is needed
 
 
 class ContextMaps:
-    """The rings of every process set and device ordering. Only `poll` and `abort` suit other threads."""
+    """The rings of every process set and device ordering. Other threads may `stop`, `poll` and `abort`."""
 
-    def __init__(
-        self, cuda: Cuda, nccl: Nccl, settings: Settings, on_error: Callable[[Exception], None]
-    ) -> None:
-        self._cuda, self._nccl, self._settings, self._on_error = cuda, nccl, settings, on_error
-        self._rings: dict[tuple[int, Devices], list[Ring]] = {}
+    def __init__(self, cuda: Cuda, nccl: Nccl, launcher: Launcher, settings: Settings) -> None:
+        self._cuda, self._nccl, self._launcher, self._settings = cuda, nccl, launcher, settings
+        self._rings: dict[tuple[int, Devices], RingSet] = {}
         self._comms: dict[int, tuple[Group, int]] = {}  # each with its device, oldest first
         self._lock = threading.Lock()  # a communicator must not be destroyed while it is polled
 
-    def rings(self, group: Group, devices: Devices) -> list[Ring]:
-        key = group.id, devices
+    def rings(self, group: Group, devices: Devices) -> RingSet:
+        key, settings, launcher = (group.id, devices), self._settings, self._launcher
         if key not in self._rings:
-            own, rings = devices[group.position], []
-            for index in range(self._settings.max_rings):
-                contexts = tuple(Context(self._cuda, device, self._settings, self.settle) for device in own)
-                rings.append(Ring(contexts, Worker(f"ring {index}", self._on_error)))
-            self._rings[key] = rings
+            own = devices[group.position]
+            contexts = [
+                [Context(self._cuda, device, settings, launcher.settle, self.stop) for device in own]
+                for _ in range(settings.max_rings)
+            ]
+            lanes = [[context.lane for context in ring] for ring in contexts]
+            self._rings[key] = RingSet(contexts, launcher.add_rings(group.id, lanes))
         return self._rings[key]
 
-    def connect(self, group: Group, rings: list[Ring], links: Sequence[Link]) -> None:
+    def stop(self, error: Exception) -> None:
+        self._launcher.stop(f"An exchange of GPU arrays failed: {error}")
+
+    def connect(self, group: Group, rings: RingSet, links: Sequence[Link]) -> None:
         """Make these links' communicators for all rings. Every member calls this, with nothing in flight."""
-        copies = len(rings[0].contexts)
+        copies = len(rings.contexts[0])
         places = [
             (link, slot, context, (link.name, index, 0 if link.all_devices else slot))
-            for index, ring in enumerate(rings)
+            for index, ring in enumerate(rings.contexts)
             for link in links
-            for slot, context in enumerate(ring.contexts)
+            for slot, context in enumerate(ring)
         ]
         led = {
             name: self._nccl.unique_id()
             for link, slot, _, name in places
             if link.rank(group.position, slot, copies) == 0
         }
-        own = places_of(self._cuda, [context.device for context in rings[0].contexts])
+        own = places_of(self._cuda, [context.device for context in rings.contexts[0]])
         ids, gpus = zip(*mpi.allgather_objects(group.comm, (led, own)))
         seats = [
             Seat(
@@ -113,20 +141,12 @@ class ContextMaps:
             with self._lock:
                 for (link, _, context, _), comm in zip(places[first:], comms):
                     context.comms[link.name] = comm
+                    context.lane.add_comm(comm)
                     self._comms[comm] = group, context.device
-
-    def settle(self) -> None:
-        """Wait until all that has been launched is finished."""
-        for rings in list(self._rings.values()):
-            for ring in rings:
-                ring.watcher.drain()
-
-    def has(self, group: Group) -> bool:
-        return any(set_id == group.id for set_id, _ in self._rings)
 
     def release(self, group: Group) -> None:
         """Destroy the group's communicators in the order of their making, which all members share."""
-        self.settle()
+        self._launcher.settle()
         with self._lock:
             mine = [(comm, device) for comm, (owner, device) in self._comms.items() if owner.id == group.id]
             for comm, _ in mine:
@@ -134,10 +154,12 @@ class ContextMaps:
         for comm, device in mine:
             self._cuda.use(device)
             self._nccl.destroy(comm)
-        # Streams and buffers go only now, as their last references are dropped.
         for key in [key for key in self._rings if key[0] == group.id]:
-            for ring in self._rings.pop(key):
-                ring.watcher.stop()
+            rings = self._rings.pop(key)
+            self._launcher.remove_rings(rings.native)
+            for ring in rings.contexts:
+                for context in ring:
+                    context.close()
 
     def poll(self) -> str:
         """The first asynchronous error of any communicator."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kvstore_hvd._native import Device
 from kvstore_hvd.errors import CollectiveError
 
 SOURCES = (
@@ -16,8 +17,12 @@ SOURCES = (
     *("numbers.cu", "pack.cu", "channels.cu", "batch_norm.cu"),
     *("formulas.cu", "update_piece.cu", "update.cu", "two_bit.cu"),
 )
-# In the order of ops/gpu_driver.h.
-_DRIVER = "CtxPushCurrent_v2 CtxPopCurrent_v2 MemAlloc_v2 MemcpyHtoDAsync_v2 LaunchKernel StreamSynchronize"
+# In the order of ops/gpu/driver.h.
+_DRIVER = (
+    "CtxPushCurrent_v2 CtxPopCurrent_v2 ThreadExchangeStreamCaptureMode StreamIsCapturing MemAlloc_v2 "
+    "MemHostAlloc MemFreeHost MemcpyHtoDAsync_v2 MemcpyAsync LaunchKernel StreamSynchronize StreamWaitEvent "
+    "EventCreate EventRecord EventQuery EventSynchronize EventElapsedTime GetErrorName"
+)
 _HIGHEST_PRIORITY = -100  # CUDA clamps it to the device's range
 
 # A framework adds a function that gives a device's cached memory back to CUDA.
@@ -38,8 +43,17 @@ def _driver_function(name: str) -> int:
     return ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), f"cu{name}"), ctypes.c_void_p).value or 0
 
 
+def _primary_context(device: int) -> int:
+    """The one that all frameworks share. This leaves the thread's current device alone."""
+    library, handle, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
+    status = library.cuDeviceGet(ctypes.byref(handle), device)
+    if status := status or library.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle):
+        raise CollectiveError(f"GPU {device} cannot be used (CUDA error {status}). Check nvidia-smi.")
+    return context.value or 0
+
+
 class Cuda:
-    """Streams, events and memory have a `ptr`, and are freed when they are dropped.
+    """Streams and memory have a `ptr`, and are freed when they are dropped.
 
     Calls apply to the device that this thread last gave to `use`.
     """
@@ -49,11 +63,10 @@ class Cuda:
         self._runtime = cupy.cuda.runtime
         self.device_count: int = self._runtime.getDeviceCount()
         cupy.cuda.nvrtc.getVersion()  # a missing compiler should show now, not in the first exchange
-        # The address of a C function that gives 0 for an event that has happened without an error.
-        self.event_query = _driver_function("EventQuery")
         self.driver = array("Q", map(_driver_function, _DRIVER.split())).tobytes()
         self._source = kernel_source()
         self._kernels: dict[tuple[int, str], Any] = {}
+        self._devices: dict[int, Device] = {}
         self._pinned_pool = cupy.cuda.PinnedMemoryPool()
 
     def use(self, device: int) -> None:
@@ -61,6 +74,15 @@ class Cuda:
 
     def context(self) -> int:
         return self._cupy.cuda.driver.ctxGetCurrent()
+
+    def use_context(self, context: int) -> None:
+        self._cupy.cuda.driver.ctxSetCurrent(context)
+
+    def device(self, number: int) -> Device:
+        """For native code."""
+        if number not in self._devices:
+            self._devices.setdefault(number, Device(self.driver, _primary_context(number)))
+        return self._devices[number]
 
     def bus_id(self, device: int) -> str:
         return self._runtime.deviceGetPCIBusId(device)
@@ -70,18 +92,6 @@ class Cuda:
         if hasattr(self._runtime, "streamCreateWithPriority"):
             return self._cupy.cuda.Stream(non_blocking=True, priority=_HIGHEST_PRIORITY)
         return self._cupy.cuda.Stream(non_blocking=True)
-
-    def record(self, stream: Any, timed: bool = False, spin: bool = False) -> Any:
-        """An event. Its `synchronize` sleeps, unless it may take a core from training to wake sooner."""
-        event = self._cupy.cuda.Event(block=not spin, disable_timing=not timed)
-        event.record(stream)
-        return event
-
-    def seconds_between(self, first: Any, second: Any) -> float:
-        return self._runtime.eventElapsedTime(first.ptr, second.ptr) / 1000
-
-    def wait_event(self, stream: Any, event: int) -> None:
-        self._runtime.streamWaitEvent(stream.ptr, event)
 
     def allocate(self, nbytes: int) -> Any:
         """Device memory outside the script's pool. Dropping it waits for the whole device."""
@@ -105,6 +115,8 @@ class Cuda:
 
     def free_pinned(self) -> None:
         self._pinned_pool.free_all_blocks()
+        for device in list(self._devices.values()):
+            device.trim()
 
     def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None:
         self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream.ptr)

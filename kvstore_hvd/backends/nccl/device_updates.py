@@ -32,7 +32,7 @@ def prepare_kernels(cuda: Cuda, device: int, formula: Formula, dtype: DType) -> 
 @cache
 def _own_stream(cuda: Cuda, device: int) -> Any:
     stream = cuda.stream()
-    _native.bind_gpu(device, cuda.driver, cuda.context(), stream.ptr)
+    _native.bind_gpu(device, cuda.device(device), stream.ptr)
     return stream
 
 

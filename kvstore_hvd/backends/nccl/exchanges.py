@@ -8,9 +8,9 @@ import numpy as np
 
 from kvstore_hvd.backends import tiers
 from kvstore_hvd.backends.group import Group
+from kvstore_hvd.backends.nccl.casts import BYTES
 from kvstore_hvd.backends.nccl.layout import Blocks, add_move, flat_link, starts
 from kvstore_hvd.backends.nccl.plan import Call, Link, Plan
-from kvstore_hvd.backends.nccl.tiles import BYTES
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.settings import Settings
 

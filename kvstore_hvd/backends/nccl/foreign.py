@@ -1,110 +1,87 @@
-"""Streams and outputs for GPU arrays that MXNet's engine does not order: CuPy's, PyTorch's and others'."""
+"""Streams and memory for GPU arrays that MXNet's engine does not order: CuPy's, PyTorch's and others'."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
-from collections import deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
-from kvstore_hvd.backends.nccl.loading import load_cupy
+from kvstore_hvd._native import Event
+from kvstore_hvd.backends.nccl import loading
 
 _threads = threading.local()
 
 
-class CallerStream:
-    """Stands for the caller's current stream, which DLPack lets us wait for but not see."""
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        # Each thread has its own, or its operations would wait for other threads' streams too.
-        streams = vars(_threads).setdefault("streams", {})
-        if device not in streams:
-            streams[device] = _new_stream(device)
-        self._stream = streams[device]
-        self.pointer: int = self._stream.ptr
-
-    def on_device(self) -> AbstractContextManager[None]:
-        """Around an export: a producer looks for its current stream on the current GPU."""
-        return _on(self._device)
-
-    def record(self) -> Any:
-        """An event that follows all the work that producers have ordered before `pointer`."""
-        with _on(self._device):
-            event = load_cupy().cuda.Event(disable_timing=True)
-            event.record(self._stream)
-        _outputs(self._device).reuse_after(event)
-        return event
+def proxy_stream(device: int) -> int:
+    """Stands for the caller's current streams: a producer makes it wait for them when it exports an array."""
+    streams = vars(_threads)  # each has its own, or its operations would wait for other threads' streams too
+    if str(device) not in streams:
+        streams[str(device)] = _new_stream(device)
+    return streams[str(device)].ptr
 
 
-def empty(device: int, nbytes: int) -> Any:
-    """A CuPy uint8 array that our streams may write at once. Any thread may call this."""
-    return _outputs(device).take(nbytes)
+def refuse_capture(device: int, stream: int) -> None:
+    if loading.load_cuda().device(device).is_capturing(stream):
+        vars(_threads).pop(str(device), None)  # an export may have drawn the proxy into the graph
+        raise RuntimeError(
+            "A collective cannot be part of a CUDA graph, and the current stream is capturing one. "
+            "Call it before or after the capture."
+        )
 
 
-class _Outputs:
-    """Holds a dropped output back until the caller's stream has passed the work that may still use it.
-
-    CuPy's pool hands a freed block out again at once, which is safe only on the stream that used it.
-    """
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self._arena = _new_stream(device)  # the pool keeps each stream's blocks apart
-        self._dropped: deque[Any] = deque()
-        self._held: list[tuple[Any, list[Any]]] = []
-        self._lock = threading.Lock()
-
-    def take(self, nbytes: int) -> Any:
-        cupy = load_cupy()
-        with _on(self._device), self._arena:
-            if not nbytes:
-                return cupy.empty(0, "uint8")
-            with self._lock:
-                self._release_passed()
-            block = cupy.get_default_memory_pool().malloc(nbytes)
-            memory = cupy.cuda.UnownedMemory(block.ptr, nbytes, _Lease(block, self._dropped), self._device)
-            return cupy.ndarray(nbytes, "uint8", cupy.cuda.MemoryPointer(memory, 0))
-
-    def reuse_after(self, event: Any) -> None:
-        with self._lock:
-            self._release_passed()
-            if self._dropped:
-                self._held.append((event, [self._dropped.pop() for _ in range(len(self._dropped))]))
-
-    def _release_passed(self) -> None:
-        self._held = [(event, blocks) for event, blocks in self._held if not event.done]
+def record(device: int, streams: Collection[int]) -> Event:
+    """An event after all that is on these streams now."""
+    native = loading.load_cuda().device(device)
+    if len(streams) == 1:
+        return native.record(min(streams))
+    proxy = proxy_stream(device)
+    for stream in streams:
+        native.record(stream).hold_up(proxy)
+    return native.record(proxy)
 
 
-class _Lease:
-    def __init__(self, block: Any, dropped: deque[Any]) -> None:
-        self._block, self._dropped = block, dropped
-
-    def __del__(self) -> None:
-        self._dropped.append(self._block)
+def staging(device: int, nbytes: int) -> Any:
+    """A CuPy uint8 array that our streams may write at once, and that must outlive all its uses."""
+    with on_device(device), _arena(device):
+        return loading.load_cupy().empty(nbytes, "uint8")
 
 
-@cache
-def _outputs(device: int) -> _Outputs:
-    return _Outputs(device)
-
-
-def _new_stream(device: int) -> Any:
-    with _on(device):
-        return load_cupy().cuda.Stream(non_blocking=True)
+def download(device: int, ready: Event, addresses: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+    """These stretches of memory, as they are at the event."""
+    cuda, stream, offsets = loading.load_cuda(), _arena(device), [0, *accumulate(sizes)]
+    with on_device(device):
+        pinned = cuda.allocate_pinned(offsets[-1] or 1)
+        ready.hold_up(stream.ptr)
+        for address, offset, nbytes in zip(addresses, offsets, sizes):
+            if nbytes:
+                cuda.copy(pinned.ptr + offset, address, nbytes, stream)
+        stream.synchronize()
+    return [ctypes.string_at(pinned.ptr + offset, nbytes) for offset, nbytes in zip(offsets, sizes)]
 
 
 @contextlib.contextmanager
-def _on(device: int) -> Iterator[None]:
+def on_device(device: int) -> Iterator[None]:
     """Unlike CuPy's Device, this makes no context on GPU 0 when it leaves a thread that had none."""
-    cuda = load_cupy().cuda
-    previous = cuda.driver.ctxGetCurrent()
-    cuda.runtime.setDevice(device)
+    cuda = loading.load_cuda()
+    previous = cuda.context()
+    cuda.use(device)
     try:
         yield
     finally:
         if previous:
-            cuda.driver.ctxSetCurrent(previous)
+            cuda.use_context(previous)
+
+
+@cache
+def _arena(device: int) -> Any:
+    """CuPy's pool keeps each stream's blocks apart."""
+    return _new_stream(device)
+
+
+def _new_stream(device: int) -> Any:
+    with on_device(device):
+        return loading.load_cuda().stream()

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvstore_hvd.backends.group import Group
+from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.plan import Link, Move, Plan
-from kvstore_hvd.backends.nccl.tiles import Cast
 
 _PIECE_ALIGNMENT = 16  # so that aligned tensors are moved without shifting
 

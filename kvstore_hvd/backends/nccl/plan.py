@@ -5,19 +5,16 @@ A plan holds offsets into the fusion buffer and no addresses, so it serves every
 
 from __future__ import annotations
 
-import struct
+import enum
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
 from kvstore_hvd.backends.group import Peers
-from kvstore_hvd.backends.nccl.packer import Job
-from kvstore_hvd.backends.nccl.tiles import NO_SOURCE, Cast
+from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.control.operation import DType
-
-_ROW = struct.Struct("5q")
 
 
 class Link(NamedTuple):
@@ -37,7 +34,7 @@ class Link(NamedTuple):
 
 
 class Call(NamedTuple):
-    method: str  # of Nccl
+    method: str  # one of api.METHODS
     link: Link
     send: int | None  # None where this rank sends, or receives, nothing
     receive: int | None
@@ -60,16 +57,39 @@ class Places(NamedTuple):
     are_half: bool = False
 
 
-class Coded(NamedTuple):
-    """The tensors of one type under 2bit compression. The arrays are as in a Move."""
+class Base(enum.IntEnum):
+    """What an address counts from. The last three are a tensor's, and 0 where it has none."""
 
-    dtype: DType
-    wire: DType
-    threshold: float
-    worth: float  # of one code in the result
-    tensors: np.ndarray
-    offsets: np.ndarray
-    counts: np.ndarray
+    BUFFER = 0
+    SCRATCH = 1
+    INPUT = 2
+    OUTPUT = 3
+    RESIDUAL = 4
+
+
+class Address(NamedTuple):
+    base: Base
+    offset: int
+
+
+class Table(NamedTuple):
+    """A step that writes int64 words into the scratch memory, some with an address of this run added."""
+
+    words: np.ndarray
+    patches: np.ndarray  # a row for each of those: the word's index, a Base, and the tensor
+    offset: int
+
+
+class Kernel(NamedTuple):
+    """A step that launches a template instance. Its arguments are int64, double or pointers."""
+
+    name: str
+    blocks: int
+    threads: int
+    arguments: tuple[int | float | Address, ...]
+
+
+Step = Union[list[Call], HostStage, Places, Table, Kernel]  # a list is one group call
 
 
 class Move(NamedTuple):
@@ -93,11 +113,14 @@ class Plan:
     links: list[Link]  # all that any member calls on, since making them takes every member
     copies: int = 1
     packs: list[Move] = field(default_factory=list)
-    stages: list[list[Call] | HostStage | Places] = field(default_factory=list)  # each list is one group call
+    encodes: list[Step] = field(default_factory=list)
+    stages: list[Step] = field(default_factory=list)  # the exchange, which waits for its turn on the GPU
     unpacks: list[Move] = field(default_factory=list)
-    coded: list[Coded] = field(default_factory=list)
+    decodes: list[Step] = field(default_factory=list)
     may_update: bool = False  # after the exchange, if this rank's uses ask for it
+    is_sharded: bool = False  # the outputs are the weights
     nbytes: int = 0  # of the buffer
+    scratch_bytes: int = 0
     alone: bool = False  # the only device of its set, so what is packed is already the result
 
     @cached_property
@@ -112,65 +135,12 @@ class Plan:
     def sums(self) -> Places | None:
         """Where the sums are, if an update can stand in for the unpack."""
         wires = {move.cast.source is DType.float16 for move in self.unpacks}
-        if self.coded or len(wires) != 1 or any(move.cast.is_scaled for move in self.unpacks):
+        if self.decodes or len(wires) != 1 or any(move.cast.is_scaled for move in self.unpacks):
             return None
         offsets = np.zeros(1 + max(move.tensors.max() for move in self.unpacks), np.int64)
         for move in self.unpacks:
             offsets[move.tensors] = move.offsets
         return Places(offsets.tobytes(), True, wires.pop())
-
-
-class Placement(NamedTuple):
-    """The addresses that a run's offsets count from, where None is the fusion buffer."""
-
-    send: int | None = None
-    receive: int | None = None
-    sends_input: bool = False
-
-
-FUSED = Placement()
-
-
-def place(plan: Plan, table: bytes, slot: int) -> Placement:
-    """Let a lone tensor's own arrays stand for the buffer, as far as they can."""
-    if not plan.lone:
-        return FUSED
-    source, target = _ROW.unpack_from(table, slot * _ROW.size)[:2]
-    receive = None
-    if plan.unpacks:
-        cast = plan.unpacks[0].cast
-        if cast.source is cast.target and _is_usable(target, cast):
-            receive = target - plan.unpacked.start
-    if not plan.packs:
-        return Placement(receive, receive)
-    if plan.packs[0].cast.is_copy and _is_usable(source, plan.packs[0].cast):
-        send = source - plan.packed.start
-        return Placement(send, receive if plan.unpacks else send, sends_input=True)
-    fits = plan.unpacked.start <= plan.packed.start and plan.packed.end <= plan.unpacked.end
-    return Placement(receive if fits else None, receive)
-
-
-def jobs(plan: Plan, table: bytes, slot: int, placement: Placement) -> tuple[list[Job], list[Job]]:
-    """The pieces to pack and to unpack. The arrays' side has addresses, the buffer's side offsets."""
-    rows = np.frombuffer(table, np.int64).reshape(-1, 5)[slot :: plan.copies]
-    unchanged = all(move.cast.is_copy for move in (*plan.packs, *plan.unpacks))
-    if plan.alone and unchanged and (rows[:, 0] == rows[:, 1]).all():
-        return [], []
-    packs, unpacks = [], []
-    for move in [] if placement.sends_input else plan.packs:
-        inputs = rows[move.tensors, 0]
-        sources = np.where(inputs != 0, inputs + move.within, NO_SOURCE)
-        packs.append((move.cast, np.stack([sources, move.offsets, move.counts], 1)))
-    for move in plan.unpacks:
-        outputs = rows[move.tensors, 1]
-        if outputs.any() and not (move.cast.is_copy and placement.receive is not None):
-            pieces = np.stack([move.offsets, outputs + move.within, move.counts], 1)
-            unpacks.append((move.cast, pieces[outputs != 0]))
-    return packs, unpacks
-
-
-def _is_usable(address: int, cast: Cast) -> bool:
-    return address != 0 and address % cast.source.itemsize == 0
 
 
 def _span(moves: list[Move], itemsizes: list[int]) -> Span:

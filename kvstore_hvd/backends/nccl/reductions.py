@@ -10,9 +10,10 @@ import numpy as np
 
 from kvstore_hvd.backends import tiers
 from kvstore_hvd.backends.group import Group
+from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.layout import Blocks, add_move, flat_link, starts
-from kvstore_hvd.backends.nccl.plan import Call, Coded, HostStage, Link, Places, Plan
-from kvstore_hvd.backends.nccl.tiles import Cast
+from kvstore_hvd.backends.nccl.plan import Call, HostStage, Link, Places, Plan
+from kvstore_hvd.backends.nccl.two_bit import Coded, add_codes
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.formulas import shard_of
 from kvstore_hvd.control.operation import DType, Reduction, TensorSpec, share_of_rows
@@ -103,7 +104,7 @@ def plan_reducescatter(batch: Batch, group: Group, settings: Settings) -> Plan:
 def plan_update(batch: Batch, group: Group, settings: Settings) -> Plan:
     """Each member has a block, which takes the sums of its shards and then their new weights."""
     link, own, sums = flat_link(group), group.position, not batch.operation.is_summed
-    plan, scatters, gathers = Plan(False, [link]), [], []
+    plan, scatters, gathers = Plan(False, [link], is_sharded=True), [], []
     offsets = np.zeros(len(batch.entries[0].tensors), np.int64)
     for section in _sections(batch, group):
         shards = [shard_of(section.counts, member, group.size) for member in range(group.size)]  # type: ignore[arg-type]
@@ -149,7 +150,7 @@ def _code_whole(plan: Plan, section: _Section, multiple: int, threshold: float) 
     blocks = Blocks(plan, (section.counts[None] + 1) * section.wire.itemsize, multiple)
     worth = threshold * section.pack.scale * section.unpack.scale / section.unpack.divisor
     types, places = (section.pack.source, section.wire), (section.indices, blocks.offsets[0], section.counts)
-    plan.coded.append(Coded(*types, threshold, worth, *places))
+    add_codes(plan, Coded(*types, threshold, worth, *places))
     return blocks
 
 

@@ -18,6 +18,7 @@ class SetUpLimit:
     def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
         self._seconds, self._clock = seconds or _SECONDS, clock
         self._under_way: tuple[float, Group] | None = None
+        self._call: tuple[object, float] = None, 0.0  # a launch's, and when it was first seen
 
     @contextlib.contextmanager
     def around(self, group: Group) -> Iterator[None]:
@@ -27,9 +28,11 @@ class SetUpLimit:
         finally:
             self._under_way = None
 
-    def overdue(self) -> str:
-        """Any thread may call this."""
-        under_way = self._under_way
+    def overdue(self, call: object, its_group: Group | None) -> str:
+        """For the watchdog. `call` identifies the call that a launch is in now, if any."""
+        if call != self._call[0]:
+            self._call = call, self._clock()
+        under_way = (self._call[1], its_group) if its_group else self._under_way
         if under_way is None or self._clock() - under_way[0] <= self._seconds:
             return ""
         return (

@@ -209,7 +209,7 @@ class BackwardSums:
         with self._exchange.waiting():
             for bucket in buckets:
                 assert bucket.sums
-                bucket.sums.wait()
+                bucket.sums.wait_on_stream()
                 sums.update(zip(bucket.members, bucket.averages))
                 bucket.reset()
         return sums

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from kvstore_hvd.collectives.checksums import checksum
+from kvstore_hvd.collectives.checksums import checksums
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.poll_result import PollResult
 from kvstore_hvd.collectives.sync_points import Listener
@@ -60,7 +60,8 @@ class EagerReplica(Listener):
         self.exchange.communicator.next_number(self._passes)
         self.sums.plan({})
         # Averaging would round those that are equal. One that has ever differed is averaged in each pass.
-        self._equal = {each: self._checksum(each) for each in self._statistics}
+        self._equal: dict[Parameter, int | None] = dict.fromkeys(self._statistics)
+        self._equal.update(_checksums_of(self._statistics))
 
     def on_assigned(self, parameter: Parameter) -> None:
         """The script has set or loaded one of `parameters`, perhaps on this rank alone."""
@@ -74,19 +75,14 @@ class EagerReplica(Listener):
     def close(self) -> None:
         """Does not wait, so that all the models of one backward pass can go first."""
         number = self.exchange.communicator.next_number(self._passes)
-        if self.exchange.communicator.size == 1:
+        if self.communicator.size == 1 and not self.communicator.runtime.settings.force_exchange:
             return
         self.exchange.check()
         joining.count_step(self.exchange)
         notice_same_data(self.exchange, self._table)
         rarely = number & (number - 1) == 0
-        changed = {
-            each.key: now
-            for each, known in self._equal.items()
-            if (values := each.values())
-            and (rarely or math.prod(values[0].shape) <= _SMALL_STATISTIC)
-            and (now := checksum(values[0])) != known
-        }
+        looked_at = _checksums_of(self._equal, math.inf if rarely else _SMALL_STATISTIC)
+        changed = {each.key: now for each, now in looked_at.items() if now != self._equal[each]}
         first = self.first_weights.note(self._weights) if self.first_weights.is_open else None
         assigned, self._assigned = sorted(self._assigned), set()
         self._vote = self.sums.close({"changed": changed, "first": first, "assigned": assigned})
@@ -120,9 +116,6 @@ class EagerReplica(Listener):
             elif now != {None}:
                 self._equal[each] = now.pop()
 
-    def _checksum(self, statistic: Parameter) -> int | None:
-        return checksum(values[0]) if (values := statistic.values()) else None
-
     def barrier_note(self) -> Any:
         is_due = self.first_weights.is_open and not self.exchange.space.failure
         return (self.sums.has_own_gradients, self.first_weights.note(self._table)) if is_due else None
@@ -148,3 +141,12 @@ class EagerReplica(Listener):
             state = self.communicator.internal.broadcast_object(exchange.about("the states"), own, source)
         if not is_source:
             self._optimizers.restore(state, f"Rank {source}")
+
+
+def _checksums_of(statistics: Iterable[Parameter], most_elements: float = math.inf) -> dict[Parameter, int]:
+    arrays = {
+        each: values[0]
+        for each in statistics
+        if (values := each.values()) and math.prod(values[0].shape) <= most_elements
+    }
+    return dict(zip(arrays, checksums(list(arrays.values()))))
