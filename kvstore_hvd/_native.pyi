@@ -85,6 +85,10 @@ def read_capsule(capsule: object, /) -> tuple[int, int | None, list[int], bool, 
 def current_stream(array: Any, device: int, /) -> int | None:
     """That of the array's library on this GPU, if it has DLPack's C exchange API."""
 
+def take_snapshot(getters: list[Callable[[], list[Any] | None]], /) -> list[Any]: ...
+def matches_snapshot(getters: list[Callable[[], list[Any] | None]], snapshot: list[Any], /) -> bool:
+    """Whether the getters still give the very objects that they gave for the snapshot."""
+
 def set_update_threads(threads: int, /) -> None: ...
 def use_simd(wanted: bool, /) -> str:
     """Choose the host loops, and return their name."""

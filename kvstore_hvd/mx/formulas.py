@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -53,7 +51,7 @@ class _Layout(NamedTuple):
     basis: list[Any]
     slots: list[Any]  # in the order of the numbers, like the next two
     keys: list[Any]
-    multipliers: list[list[float]]  # of the rate, and of the decay
+    multipliers: np.ndarray  # a row for the rate, and one for the decay
     calls: list[list[Any]]  # the slots of each of MXNet's calls of the schedule
 
 
@@ -81,18 +79,17 @@ class _Counted(NamedTuple):
             if SCALE in settings
             else settings["rescale_grad", None]
         )
-        values = array("d", common._replace(rescale=scale * self.averaging_factor))
-        values.extend(map(operator.mul, itertools.cycle(rates), multipliers[0]))
-        values.extend(map(operator.mul, itertools.repeat(settings["wd", None]), multipliers[1]))
+        columns = np.empty((4, size))
+        columns[0], columns[1] = rates, settings["wd", None]
+        columns[:2] *= multipliers
         corrects = self.name == "Adam" or (self.name == "LAMB" and settings["bias_correction", None])
-        for beta in (common.beta1, common.beta2):
-            corrections = array("d", [1 - beta**count if corrects else 1 for count in self.counts])
-            values += corrections * (size // len(corrections))
-        return values.tobytes()
+        for row, beta in enumerate((common.beta1, common.beta2), 2):
+            columns[row] = [1 - beta**count if corrects else 1 for count in self.counts]
+        return array("d", (scale * self.averaging_factor, *common[1:])).tobytes() + columns.tobytes()
 
 
-def _multipliers(settings: Settings, keys: list[Any]) -> list[list[float]]:
-    return [[settings.get((name, key), 1.0) for key in keys] for name in MULTIPLIERS]
+def _multipliers(settings: Settings, keys: list[Any]) -> np.ndarray:
+    return np.array([[settings.get((name, key), 1.0) for key in keys] for name in MULTIPLIERS], float)
 
 
 def _common(name: str, settings: Settings) -> Common:
@@ -174,7 +171,7 @@ class FusibleOptimizer(MxnetOptimizer):
     def count_update(
         self, parameters: Sequence[Parameter], columns: list[int], own: Settings | None
     ) -> _Counted:
-        optimizer, layout = self.optimizer, self._lay_out(parameters, columns)
+        optimizer, layout = self.optimizer, self._lay_out(parameters, columns, own is not None)
         device = self._devices[0]
         count = None if self.has_own_schedule else compat.count_alike(optimizer, layout.slots, device)
         if count is None:
@@ -191,8 +188,8 @@ class FusibleOptimizer(MxnetOptimizer):
             )
         return _Counted(self.name, layout, own, rates, counts, self._averaging_factor())
 
-    def _lay_out(self, parameters: Sequence[Parameter], columns: list[int]) -> _Layout:
-        multipliers = self.multipliers()
+    def _lay_out(self, parameters: Sequence[Parameter], columns: list[int], has_settings: bool) -> _Layout:
+        multipliers = self._multipliers if has_settings else self.multipliers()  # `settings` has looked
         if not self._layout or not are_same(self._layout.basis, [parameters, multipliers]):
             self._follow_devices((parameters[0].values() or [])[:1])
             ordered = [parameters[index] for index in columns]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kvstore_hvd._native import matches_snapshot, take_snapshot
 from kvstore_hvd.control.operation import CPU, DType
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Role, Table
@@ -91,13 +92,14 @@ class Trained:
         self.parameters = [each for each in table.in_update_order if each.gradients()]
         self.frozen = [each for each in table if each.role is Role.WEIGHT and not each.gradients()]
         self.keys = sorted(each.key for each in self.parameters)
-        self._basis = self._present_basis()
+        self._getters = [each.gradients for each in table] + [each.values for each in self.parameters]
+        self._codec, self._snapshot = exchange.codec, take_snapshot(self._getters)
         self._all = self._fill(self.parameters)
         self._some: tuple[Sequence[Parameter], Buckets] = self.parameters, self._all
 
     def is_current(self) -> bool:
         """False after the script has frozen, cast or moved a parameter."""
-        return are_same(self._basis, self._present_basis())
+        return self._codec is self._exchange.codec and matches_snapshot(self._getters, self._snapshot)
 
     def buckets(self, chosen: Sequence[Parameter] | None = None) -> Buckets:
         if chosen is None or chosen == self.parameters:
@@ -110,14 +112,6 @@ class Trained:
         wanted = set(chosen)
         in_layer_order = [each for each in self._table.in_layer_order if each in wanted]
         return Buckets(self._exchange, in_layer_order, self._groups)
-
-    def _present_basis(self) -> list[Any]:
-        basis: list[Any] = [self._exchange.codec]
-        for each in self._table.in_update_order:
-            if gradients := each.gradients():
-                basis += gradients
-                basis += each.values() or ()
-        return basis
 
 
 def are_same(objects: Sequence[Any], others: Sequence[Any]) -> bool:

@@ -193,22 +193,6 @@ class Exchange:
                 how = Operation(Kind.BROADCAST, root=source, optional=True)
                 send_arrays(self.communicator.internal, self.arrays, name, how, copies)
 
-    def average_statistics(self, statistics: Iterable[Parameter]) -> None:
-        """In place, over devices and the ranks that have not joined."""
-        arrays = self.arrays
-        if not (items := [v for each in statistics if (v := each.values()) and arrays.is_float(v[0])]):
-            return
-        means = [each[0] if len(each) == 1 else arrays.divide(arrays.add(each), len(each)) for each in items]
-        by_device: dict[int, list[Any]] = {}
-        for mean in means:
-            by_device.setdefault(arrays.describe(mean)[1], []).append(mean)
-        operation = Operation(Kind.ALLREDUCE, Reduction.AVERAGE_OF_ACTIVE, grouped=True)
-        for number, group in enumerate(by_device.values()):
-            name = f"{self.about('the running statistics')} ({number})"
-            self.communicator.internal.run(name, operation, 0, group, Result.IN_PLACE, on_stream=True)
-        for mean, copies in zip(means, items):
-            self._spread([mean], copies)
-
     def _outputs_for(self, values: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
         """For each value, an array on its device to receive the result: one of `outs` if possible."""
         facts = list(map(self.arrays.describe, values))

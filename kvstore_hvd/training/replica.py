@@ -16,6 +16,7 @@ from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.first_weights import FirstWeights
 from kvstore_hvd.training.parameters import Parameter, Role, Table
 from kvstore_hvd.training.protocol import Decision, Names, State, Vote
+from kvstore_hvd.training.statistics import RunningStatistics
 from kvstore_hvd.training.updates.fused import FusedUpdates, Fusible
 from kvstore_hvd.training.updates.optimizer import Dependence
 from kvstore_hvd.training.updates.shards import Shards
@@ -51,6 +52,7 @@ class Replica(Listener):
         self.shared = SharedOptimizer(exchange, self._voting, optimizer)
         self._fused = FusedUpdates(exchange, optimizer)
         self._statistics = [each for each in table if each.role is Role.STATISTIC]
+        self._running = RunningStatistics(exchange, self._statistics)
         self._summary = exchange.communicator.runtime.summary
         self._trained: Trained | None = None
         self._assigned: set[str] = set()  # keys that the script has set since the last vote
@@ -137,7 +139,7 @@ class Replica(Listener):
         if to_sum:
             notice_same_data(self.exchange, to_sum.parameters)
         if self.whole_model:
-            self.exchange.average_statistics(self._statistics)
+            self._running.average()
         elif is_first:
             for each in self._statistics:
                 each.usage.is_own = True

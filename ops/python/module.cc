@@ -14,6 +14,7 @@ PyMODINIT_FUNC PyInit__native() {
     add_batch_norm(module);
     add_gpu(module);
     add_dlpack(module);
+    add_snapshot(module);
     return module.release();
   } catch (const ErrorAlreadySet&) {
     return nullptr;

@@ -189,6 +189,7 @@ void add_process(PyObject* module);
 void add_batch_norm(PyObject* module);
 void add_gpu(PyObject* module);
 void add_dlpack(PyObject* module);
+void add_snapshot(PyObject* module);
 
 // For pushing MXNet's arrays. `arrays` is one or a list, and if `optional`, None gives a null handle.
 void add_handles(Handles& handles, PyObject* arrays, bool optional);

@@ -17,6 +17,7 @@ from kvstore_hvd.training.eager.backward import BackwardSums, Gradients
 from kvstore_hvd.training.eager.first_weights import FirstWeights, send_model
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Role, Table
+from kvstore_hvd.training.statistics import average_statistics
 
 # A statistic with more elements is likely a constant, such as a mask, and is looked at only now and then.
 _SMALL_STATISTIC = 16384
@@ -98,7 +99,7 @@ class EagerReplica(Listener):
                     self.first_weights.is_open = False
                     self.first_weights.follow(PollResult(0.0, result.on(lambda note: note["first"])))
                 self._compare(result)
-            exchange.average_statistics(each for each in self._statistics if each not in self._equal)
+            average_statistics(exchange, (each for each in self._statistics if each not in self._equal))
         exchange.communicator.runtime.summary.count_step()
 
     def _compare(self, result: PollResult) -> None:
