@@ -1,20 +1,30 @@
-"""Times a Trainer's steps on one NCCL rank, with the exchange forced. It needs a CUDA build of MXNet."""
+"""Times a Trainer's steps on one NCCL rank, with the exchange forced.
+
+The steps of whole nets need a CUDA build of MXNet, and are left out on the CPU build.
+"""
 
 from __future__ import annotations
 
 import argparse
 import os
-import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import mxnet as mx
 import numpy as np
+import update
 from models import RESNET50
-from timing import Time, machine, print_table, torch
+from pack import Gradients
+from timing import Time, device_times, in_turns, machine, print_table, sum_as_torch_does, torch
 
 import kvstore_hvd as hvd
+from kvstore_hvd.backends.nccl.loading import load_cuda
+from kvstore_hvd.runtime import session
+from support.gpu_mxnet import add_gpu_context
+from support.gpu_reference import Mover
 
+HAS_CUDA = mx.runtime.Features().is_enabled("CUDA")
 WARM_UPS = 20
 OPTIMIZERS = {"sgd": {"learning_rate": 1e-4, "momentum": 0.9}, "adam": {"learning_rate": 1e-6}}
 Step = Callable[[], float]  # it returns its seconds
@@ -25,29 +35,45 @@ def random(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def our_update() -> Side:
-    params = [mx.gluon.Parameter(f"p{number:03}", shape=shape) for number, shape in enumerate(RESNET50)]
+def adam_on_the_gpu(shapes: list[tuple[int, ...]]) -> tuple[Any, list[Any]]:
+    """A Trainer, and its weights."""
+    if not HAS_CUDA:
+        add_gpu_context()
+    params = [mx.gluon.Parameter(f"p{number:03}", shape=shape) for number, shape in enumerate(shapes)]
     for param in params:
-        param.initialize()
-        param.set_data(mx.nd.array(random(param.shape, 0)))
+        param.initialize(mx.init.Zero(), mx.gpu())
+        param.set_data(mx.nd.array(random(param.shape, 0), mx.cpu()))
         param.grad()[:] = random(param.shape, 1)
-    trainer, weights = mx.gluon.Trainer(params, "adam", kvstore="horovod"), [param.data() for param in params]
+    return mx.gluon.Trainer(params, "adam", kvstore="horovod"), [param.data() for param in params]
+
+
+def our_update(runs_python: bool = False) -> Side:
+    """A script that `runs_python` until the step has ended never lets go of the GIL by itself."""
+    trainer, weights = adam_on_the_gpu(RESNET50)
 
     def step() -> float:
         for weight in weights:
             weight._fresh_grad = True  # as backward does
         start = time.perf_counter()
         trainer.step(1)
+        while runs_python and session.runtime.main.queue.pending():
+            pass
         mx.nd.waitall()
         return time.perf_counter() - start
 
     return step, weights[0].asnumpy
 
 
-def torch_update() -> Side:
-    from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+def device_time() -> float:
+    """Microseconds of the pack and the update. On one rank NCCL has nothing to do in place."""
+    mover = Mover(load_cuda())
+    with mover.stream as stream:
+        gradients = Gradients(RESNET50, False, mover)
+        pack = device_times(gradients.our_sides(1.0), stream, 31)["pack"]
+    return pack.median + update.measure(31)["update"].median
 
-    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+def torch_update() -> Side:
     params = [torch.nn.Parameter(torch.from_numpy(random(shape, 0)).cuda()) for shape in RESNET50]
     for param in params:
         param.grad = torch.from_numpy(random(param.shape, 1)).cuda()
@@ -55,9 +81,7 @@ def torch_update() -> Side:
 
     def step() -> float:
         start = time.perf_counter()
-        flat = _flatten_dense_tensors(gradients)
-        torch.distributed.all_reduce(flat)
-        torch._foreach_copy_(gradients, _unflatten_dense_tensors(flat, gradients))
+        sum_as_torch_does(gradients)
         optimizer.step()
         torch.cuda.synchronize()
         return time.perf_counter() - start
@@ -87,36 +111,37 @@ def dense_layers(store: str | None, optimizer: str, options: dict[str, float]) -
     return step, lambda: net[-1].weight.data().asnumpy()
 
 
-def compare(title: str, ours: Side, theirs: Side, repeats: int) -> tuple[object, ...]:
+def compare(ours: Side, theirs: Side, repeats: int) -> list[Time]:
     before = ours[1]()
     for _ in range(WARM_UPS):
         ours[0](), theirs[0]()
     own, other = ours[1]() - before, theirs[1]() - before
-    assert np.linalg.norm(own - other) < 0.05 * np.linalg.norm(other), f"{title}: the weights differ"
-    seconds = np.array([(ours[0](), theirs[0]()) for _ in range(repeats)])
-    times = Time.of(seconds[:, 0]), Time.of(seconds[:, 1])
-    return title, *times, f"{times[1].median / times[0].median:.2f}x"
+    assert np.linalg.norm(own - other) < 0.05 * np.linalg.norm(other), "the weights differ"
+    return in_turns([ours[0], theirs[0]], 0, repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=100)
     repeats = parser.parse_args().repeats
-    if not mx.runtime.Features().is_enabled("CUDA"):
-        sys.exit("This needs a CUDA build of MXNet.")
     os.environ["KVSTORE_HVD_FORCE_EXCHANGE"] = "1"
-    rows: list[tuple[object, ...]] = [("", "ours", "the other side", "speed-up")]
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    title = "ResNet-50's exchange and Adam, against torch.distributed"
+    works = {
+        title: compare(our_update(), torch_update(), repeats),
+        "the same while our script runs Python": compare(our_update(True), torch_update(), repeats),
+    }
+    torch.distributed.destroy_process_group()
     with mx.gpu():
-        if torch:
-            title = "ResNet-50's exchange and Adam, against torch.distributed"
-            rows.append(compare(title, our_update(), torch_update(), repeats))
-            torch.distributed.destroy_process_group()
-        for optimizer, options in OPTIMIZERS.items():
+        for optimizer, options in OPTIMIZERS.items() if HAS_CUDA else ():
             sides = (dense_layers(store, optimizer, options) for store in ("horovod", None))
-            rows.append(compare(f"100 Dense(512) with {optimizer}, against kvstore=None", *sides, repeats))
+            works[f"100 Dense(512) with {optimizer}, against kvstore=None"] = compare(*sides, repeats)
     assert set(hvd.stats()["updates"].values()) == {"fused"}
+    rows = [(name, a, b, f"{b.median / a.median:.2f}x") for name, (a, b) in works.items()]
     print(f"{machine()}\nMicroseconds, median (quartiles) of {repeats}\n")
-    print_table(rows)
+    print_table([("", "ours", "the other side", "speed-up"), *rows])
+    own = device_time()
+    print(f"The device needs {own:.0f} for the first row: a ratio of {works[title][0].median / own:.2f}.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 import mxnet as mx
 from models import RESNET50
 from pack import Gradients
-from timing import Time, cupy, device_times, machine, print_table, save, torch
+from timing import Time, cupy, device_times, machine, print_table, save, sum_as_torch_does, torch
 
 from kvstore_hvd.backends.nccl.loading import load_cuda
 from support.gpu_arrays import as_ndarray
@@ -49,16 +49,12 @@ def store_step(arrays: list[Any]) -> Step:
 
 
 def torch_step(arrays: list[Any]) -> Step:
-    from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
-
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     gradients = [torch.from_dlpack(array) for array in arrays]
 
     def step() -> dict[str, float]:
         start = time.perf_counter()
-        flat = _flatten_dense_tensors(gradients)
-        torch.distributed.all_reduce(flat)
-        torch._foreach_copy_(gradients, _unflatten_dense_tensors(flat, gradients))
+        sum_as_torch_does(gradients)
         torch.cuda.synchronize()
         return {"torch.distributed: flatten, all_reduce, unflatten": time.perf_counter() - start}
 

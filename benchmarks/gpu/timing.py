@@ -61,6 +61,19 @@ def device_times(sides: Mapping[str, Callable[[], object]], stream: Any, repeats
     return {name: Time.of(each[_WARM_UPS:]) for name, each in seconds.items()}
 
 
+def in_turns(steps: Sequence[Callable[[], float]], warm_ups: int, repeats: int) -> list[Time]:
+    """Each step returns its seconds."""
+    seconds = [[step() for step in steps] for _ in range(warm_ups + repeats)]
+    return list(map(Time.of, zip(*seconds[warm_ups:])))
+
+
+def sum_as_torch_does(tensors: list[Any]) -> None:
+    """Flatten, all_reduce and copy back."""
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    torch.distributed.all_reduce(flat)
+    torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
 def machine() -> str:
     name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     peers = f", PyTorch {torch.__version__}" if torch else ""

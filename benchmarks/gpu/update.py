@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 from models import RESNET50
-from timing import cupy, device_times, machine, print_table
+from timing import Time, cupy, device_times, machine, print_table
 
 from kvstore_hvd.backends.nccl.device_updates import kernel_names
 from kvstore_hvd.backends.nccl.layout import round_up, starts
@@ -34,10 +34,7 @@ PIECE = np.dtype([*((name, np.int64) for name in WORDS), ("coefficients", np.flo
 BETA1, BETA2, EPSILON, RATE = np.float32([0.9, 0.999, 1e-8, 1e-3])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=31)
-    options = parser.parse_args()
+def measure(repeats: int) -> dict[str, Time]:
     counts = np.array([math.prod(shape) for shape in RESNET50])
     offsets, tiles = starts(round_up(counts, 4)), -(-counts // TILE)
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -74,7 +71,14 @@ def main() -> None:
             "update": update,
             "copy": lambda: target.data.copy_from_device_async(source.data, source.nbytes, stream),
         }
-        times = device_times(sides, stream, options.repeats)
+        return device_times(sides, stream, repeats)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=31)
+    options = parser.parse_args()
+    times = measure(options.repeats)
     print(f"{machine()}\nMicroseconds, median (quartiles) of {options.repeats}\n")
     print_table(
         [*times.items(), ("of the copy's speed", f"{times['copy'].median / times['update'].median:.1%}")]

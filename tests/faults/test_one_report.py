@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from support.faults import IMPORTS, MXNET, check, for_each_under_one_mpi, run_script, under_both_mpis
+from support.faults import IMPORTS, MXNET, NUMPY, check, for_each_under_one_mpi, run_script, under_both_mpis
+from support.jobs import TESTS
 
 OPERATOR_ERROR = "scale parameter in gaussian has to be positive"
 
@@ -201,3 +202,27 @@ def test_the_log_follows_standard_error_and_avoids_a_closed_one(mpi):
     job = run_script(mpi, code, prelude=IMPORTS)
     check(job, "'of 4'.*'of 6'", fails=False)
     assert len(job.output.splitlines()) == 2, job.output
+
+
+def test_an_error_of_nccl_is_blamed_on_the_rank_that_is_gone():
+    code = f"""
+    sys.path.append({str(TESTS)!r})
+    import pytest
+    from support.gpu_library import Plain, WithExchangeApi
+    from support.gpu_stand_in import CUDA, NCCL, stand_in
+    stand_in(pytest.MonkeyPatch())
+    CUDA.use(0)
+    Plain.stream = CUDA.stream().ptr
+    hvd.allreduce_(WithExchangeApi(own))
+    CUDA.running.clear()
+    handle = hvd.allreduce_async_(WithExchangeApi(own))
+    handle.wait_on_stream()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)  # as a killed process is for a while, before its launcher knows
+    while "T" not in open(f"/proc/{{pids[1]}}/stat").read().split():
+        time.sleep(0.01)
+    NCCL.errors.update(dict.fromkeys(NCCL.seats, "remote process exited"))
+    handle.wait()
+    """
+    job = run_script("mpich", code, prelude=f"{NUMPY}pids = hvd.allgather_object(os.getpid())\n")
+    check(job, "The cause: [^\n]*Nothing is heard from rank 1[^\n]*remote process exited", fails=True)

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 
 import pytest
 
@@ -20,5 +21,7 @@ def mxnet_has_cuda():
 def pytest_runtest_setup(item):
     if not nccl.cuda_available():
         pytest.skip("needs a GPU and CuPy")
+    if item.path.name == "test_updates.py" and not importlib.util.find_spec("mxnet"):
+        pytest.skip("needs MXNet")
     if item.path.name == "test_training.py" and not mxnet_has_cuda():
         pytest.skip("needs a CUDA build of MXNet")

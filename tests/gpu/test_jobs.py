@@ -2,10 +2,13 @@
 
 import importlib.util
 import json
+import re
+import sys
 
 import pytest
 
-from support.gpu_jobs import run_gpu_job, run_script
+from support.gpu_jobs import SHARING_A_GPU, gpu_mpi, run_gpu_job, run_script
+from support.jobs import TESTS, run_hvdrun
 
 
 def needs(module):
@@ -34,8 +37,22 @@ def test_cupy_arrays(ranks, env):
 
 
 @needs("torch")
-def test_torch_tensors():
-    run_gpu_job("on_torch.py", 2)
+@pytest.mark.parametrize("script", ["on_torch.py", "on_streams.py"])
+def test_torch_tensors(script):
+    run_gpu_job(script, 2)
+
+
+@needs("torch")
+def test_an_eager_replica_equals_ddp(tmp_path):
+    run_gpu_job("against_ddp.py", 2, tmp_path / "rendezvous", env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_a_killed_rank_gets_the_blame():
+    command = ["-np", 2, sys.executable, TESTS / "gpu" / "scripts" / "killed.py"]
+    job = run_hvdrun(command, mpi=gpu_mpi(), env=SHARING_A_GPU, deadline=150)
+    assert job.status != 0 and re.search(
+        "rank 1 was killed|heard from rank 1", job.output.splitlines()[-1]
+    ), job.output
 
 
 def test_process_sets_rooted_collectives_and_join():

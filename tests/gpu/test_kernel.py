@@ -1,4 +1,4 @@
-"""The pack kernel and SyncBatchNorm's on a GPU, against NumPy."""
+"""The pack kernel and SyncBatchNorm's on a GPU, against NumPy, and whole paths under compute-sanitizer."""
 
 import os
 import shutil
@@ -10,8 +10,12 @@ import pytest
 
 from kvstore_hvd.backends.nccl.loading import load_cuda
 from support.gpu_batch_norm import SHAPES, TOLERANCES, check_both_passes
+from support.gpu_jobs import SHARING_A_GPU
 from support.gpu_reference import PAIR_NAMES, PAIRS, check_random_pieces
 from support.jobs import TESTS
+
+SCRIPTS = Path(__file__).parent / "scripts"
+ONE_RANK = {**SHARING_A_GPU, "KVSTORE_HVD_FORCE_EXCHANGE": "1"}
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=PAIR_NAMES)
@@ -23,16 +27,39 @@ def test_random_sizes_and_alignments(pair):
         check_random_pieces(load_cuda(), pair, seed + 6, scale=1 + seed / 2, batched=False, pieces=10)
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
-def test_clean_under_compute_sanitizer(tool):
+def run_sanitized(tool, *arguments, **variables):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on PATH")
-    script = Path(__file__).parent / "scripts" / "every_kernel.py"
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, script]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    # NCCL tries calls that may fail.
+    options = [
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+        "--report-api-errors",
+        "no" if variables else "explicit",
+    ]
+    env = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    command = ["compute-sanitizer", *options, sys.executable, *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    assert f"checked {len(PAIRS)} pairs" in done.stdout and "ERROR SUMMARY: 0 errors" in done.stdout
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
+def test_clean_under_compute_sanitizer(tool):
+    assert f"checked {len(PAIRS)} pairs" in run_sanitized(tool, SCRIPTS / "every_kernel.py")
+
+
+def test_whole_collectives_are_clean_under_memcheck():
+    assert "all checks passed" in run_sanitized("memcheck", SCRIPTS / "on_cupy.py", **ONE_RANK)
+
+
+def test_a_trainers_steps_are_clean_under_memcheck():
+    pytest.importorskip("mxnet")
+    tests = ["-m", "pytest", "-p", "no:cacheprovider", TESTS / "ranks" / "test_gpu_trainer.py"]
+    assert " passed" in run_sanitized("memcheck", *tests, TEST_ON_GPU="1", **ONE_RANK)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

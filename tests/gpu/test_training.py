@@ -1,17 +1,12 @@
 """Training on a CUDA build of MXNet: suites of tests/ranks, with the GPU as MXNet's default context."""
 
-from support.gpu_jobs import SHARING_A_GPU, gpu_mpi, run_gpu_job, run_script
-from support.suites import Suite
+from support.gpu_jobs import NEEDS_OPERATORS, on_gpu, run_gpu_job, run_script
 
-
-def on_gpu(files, ranks=2, without=None, **env):
-    # TF32 would round more coarsely than these tests allow.
-    variables = {**SHARING_A_GPU, "TEST_ON_GPU": 1, "NVIDIA_TF32_OVERRIDE": 0, **env}
-    return Suite(files, ranks, without=without, mpi=gpu_mpi(), env=variables)
-
-
-test_fused = on_gpu(["test_fused.py"])
-test_sharded = on_gpu(["test_fused.py"], 3, KVSTORE_HVD_SHARD_OPTIMIZER=1)
+# test_updates.py runs the rest of test_fused.py.
+test_fused_with_backward = on_gpu(["test_fused.py"], without=f"^(?!.*({NEEDS_OPERATORS}))")
+test_sharded_with_backward = on_gpu(
+    ["test_fused.py"], 3, without=f"^(?!.*({NEEDS_OPERATORS}))", KVSTORE_HVD_SHARD_OPTIMIZER=1
+)
 test_layers_and_skips = on_gpu(["test_sync_batch_norm.py", "test_store_devices.py", "test_trainer_skips.py"])
 test_sparse_and_recorded = on_gpu(["test_store_sparse.py", "test_trainer_sparse.py", "test_gradients.py"])
 test_crossed_steps = on_gpu(["test_crossed_steps.py"], 3)

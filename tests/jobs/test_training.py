@@ -45,4 +45,5 @@ test_fused_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 1), without="clippe
 test_sharded_on_three_ranks = Suite(["test_fused.py", "test_checkpoint.py"], 3, share=0.1, env=SHARDED)
 test_sharded_on_two_hosts = Suite(["test_fused.py"], hosts=(2, 2), without="are_mxnets", share=0, env=SHARDED)
 test_gpu_updates_on_a_stand_in = Suite(["test_gpu_stand_in.py"], 3, share=0.5)
+test_gpu_trainer_on_a_stand_in = Suite(["test_gpu_trainer.py"], 2, share=0.3, env={"TEST_ON_GPU": "stand-in"})
 test_gpu_streams_on_a_stand_in = Suite(["test_gpu_streams.py"], 2)

@@ -24,13 +24,21 @@ def world():
 
 
 @pytest.fixture(autouse=True)
-def _default_context():
+def _default_context(monkeypatch):
     if not os.environ.get("TEST_ON_GPU"):
         yield
         return
     import mxnet as mx
 
     os.environ["NCCL_HOSTID"] = f"rank{WORLD.rank}"  # so that NCCL lets the ranks share a GPU
+    if os.environ["TEST_ON_GPU"] == "stand-in":
+        from support.gpu_stand_in import stand_in
+
+        stand_in(monkeypatch)
+    if not mx.runtime.Features().is_enabled("CUDA"):
+        from support.gpu_mxnet import add_gpu_context
+
+        add_gpu_context()
     with mx.gpu():
         yield
 

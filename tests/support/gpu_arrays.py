@@ -4,6 +4,7 @@ import ctypes
 from ctypes import c_int32, c_uint8, c_uint16, c_uint64, c_void_p
 
 import mxnet as mx
+from mxnet.base import _LIB
 
 _CUDA = 2
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2}
@@ -33,18 +34,15 @@ def as_ndarray(array):
 
     A NumPy array claims to be on GPU 0, for a stand-in for CUDA.
     """
-    place = (
-        (array.ctypes.data, _CUDA, 0)
-        if hasattr(array, "ctypes")
-        else (array.data.ptr, _CUDA, array.device.id)
-    )
-    shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-    dtype = _TYPE_CODES[array.dtype.kind], 8 * array.itemsize, 1
-    tensor = _ManagedTensor(*place, array.ndim, *dtype, ctypes.addressof(shape))
-    handle = c_void_p()
-    mx.base.check_call(mx.base._LIB.MXNDArrayFromDLPackEx(ctypes.byref(tensor), False, ctypes.byref(handle)))
-    result = mx.nd.NDArray(handle)
-    # MXNet reads the descriptor when it frees the array, which may be after Python has torn this down.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
-    _alive.append((array, result))
-    return result
+    place = (array.ctypes.data, 0) if hasattr(array, "ctypes") else (array.data.ptr, array.device.id)
+    return mx.nd.NDArray(handle_over(array, *place, array.shape, array.dtype))
+
+
+def handle_over(owner, address, device, shape, dtype):
+    sizes, code = (ctypes.c_int64 * len(shape))(*shape), (_TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1)
+    tensor = _ManagedTensor(address, _CUDA, device, len(shape), *code, ctypes.addressof(sizes))
+    handles = c_void_p(), c_void_p()
+    mx.base.check_call(_LIB.MXNDArrayFromDLPackEx(ctypes.byref(tensor), False, ctypes.byref(handles[0])))
+    mx.base.check_call(_LIB.MXShallowCopyNDArray(handles[0], ctypes.byref(handles[1])))
+    _alive.append(owner)
+    return handles[1]  # the first is never freed

@@ -1,10 +1,15 @@
-"""Runs a script of tests/gpu/scripts on several real NCCL ranks that share one GPU."""
+"""Runs a script of tests/gpu/scripts, or a suite, on several real NCCL ranks that share one GPU."""
 
 import shutil
 
 from support.jobs import TESTS, run_job
+from support.suites import Suite
 
 SHARING_A_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
+# The tests of test_fused.py for which MXNet's own operators must run on the GPU; see gpu_mxnet.py.
+NEEDS_OPERATORS = (
+    "every_way|clipping_between|subclass|peer_is_late|overruled|0s_layers|own_code|sparse|a_join|0s_schedule"
+)
 
 
 def gpu_mpi():
@@ -22,3 +27,10 @@ def run_gpu_job(script, ranks, *arguments, env=None):
     assert job.status == 0, job.output
     assert job.output.count("all checks passed") == ranks, job.output
     assert job.leftovers == []
+
+
+def on_gpu(files, ranks=2, without=None, **env):
+    """With the GPU as MXNet's default context."""
+    # TF32 would round more coarsely than these tests allow.
+    variables = {**SHARING_A_GPU, "TEST_ON_GPU": 1, "NVIDIA_TF32_OVERRIDE": 0, **env}
+    return Suite(files, ranks, without=without, mpi=gpu_mpi(), env=variables)

@@ -26,7 +26,8 @@ _INVALID_USAGE = 5
 
 
 def combine(inputs, dtype, combiner):
-    return encode(functools.reduce(COMBINE[combiner], [decode(data, dtype) for data in inputs]), dtype)
+    with np.errstate(all="ignore"):  # padding holds rubbish
+        return encode(functools.reduce(COMBINE[combiner], [decode(data, dtype) for data in inputs]), dtype)
 
 
 class Switchboard:

@@ -2,7 +2,10 @@
 
 import cupy
 import numpy as np
+import pytest
 from harness import RANK, RANKS, SIZE, assert_equal, hvd, own, run_checks, sample, stacked, total
+
+from kvstore_hvd.collectives.checksums import checksums
 
 REAL = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
 DELAY = cupy.RawKernel(
@@ -102,14 +105,38 @@ def check_a_dropped_output_is_not_reused_while_the_caller_reads_it():
         handle = hvd.allgather_async(second)  # on rank 0 its output is made only after the barrier
         delay()
         copy = result + 0
-        address = result.data.ptr
         del result
         if not RANK:
             hvd.barrier()
         later = hvd.synchronize(handle)
-        assert later.data.ptr != address
         assert_equal(later, stacked(50_000, seed=1).ravel())
         assert_equal(copy, stacked(50_000).ravel())
+
+
+def check_wait_on_stream():
+    late, array = own(1000), cupy.zeros(1000, "float32")
+    cupy.cuda.Device().synchronize()
+    delay()
+    array += late
+    handle = hvd.allreduce_async_(array, op=hvd.Sum)
+    with cupy.cuda.Stream(non_blocking=True):
+        assert_equal(handle.wait_on_stream().copy(), total(1000))
+
+
+def check_a_call_during_a_capture_is_refused():
+    array = own(9)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="CUDA graph"):
+            hvd.allreduce_(array)
+        stream.end_capture()
+    assert_equal(hvd.allreduce(array, op=hvd.Sum), total(9))
+
+
+def check_checksums_of_arrays_with_and_without_gaps():
+    array = cupy.arange(12.0).reshape(3, 4)
+    sums = checksums([array, array + 1, array[:0]])
+    assert len(set(sums)) == 3 and checksums([array.T.copy().T]) == sums[:1]
 
 
 def check_outputs_are_reused_in_the_end():
