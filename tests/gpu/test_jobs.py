@@ -51,7 +51,7 @@ def test_a_killed_rank_gets_the_blame():
     command = ["-np", 2, sys.executable, TESTS / "gpu" / "scripts" / "killed.py"]
     job = run_hvdrun(command, mpi=gpu_mpi(), env=SHARING_A_GPU, deadline=150)
     assert job.status != 0 and re.search(
-        "rank 1 was killed|heard from rank 1", job.output.splitlines()[-1]
+        r"rank 1 on \S+ was ended by signal 9|heard from rank 1", job.output.splitlines()[-1]
     ), job.output
 
 
