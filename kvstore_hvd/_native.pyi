@@ -296,11 +296,13 @@ class Queue:
         event: int,
         tag: int,
         in_background: bool = False,
+        residuals: bytes = b"",
         waiters: tuple[Numbers, int] = ...,
         /,
     ) -> Ticket:
         """Submit memory that is ready now, once the CUDA event has happened, or once that many updates wait
-        for the numbers. A fork does not wait for the ranks to agree on what is `in_background`."""
+        for the numbers. A fork does not wait for the ranks to agree on what is `in_background`.
+        `residuals` has an address for each row, or is empty."""
     def take(self, which: bytes | Sequence[bytes], /) -> Transfer:
         """Remove the oldest use of each of these cache bits (int32) or names."""
     def bind(self, name: bytes, bit: int, /) -> None: ...

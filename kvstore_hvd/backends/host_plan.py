@@ -10,6 +10,7 @@ from kvstore_hvd.backends.host_route import Routes, piece_bytes
 from kvstore_hvd.backends.shared_memory import SharedWindows
 from kvstore_hvd.backends.tiers import Tier, flat_tiers, host_tiers, sized_tiers
 from kvstore_hvd.control.batch import Batch
+from kvstore_hvd.control.low_rank import as_matrix
 from kvstore_hvd.control.names import GLOBAL_SET
 from kvstore_hvd.control.operation import Kind, share_of_rows
 from kvstore_hvd.settings import Hierarchy, Settings
@@ -29,6 +30,7 @@ class _Flow(enum.IntEnum):
     SUM_AND_UPDATE = 3
     UPDATE = 4
     BROADCAST = 5
+    POWER_SGD = 6
 
 
 class HostPlanner:
@@ -93,6 +95,9 @@ class HostPlanner:
         route, sizes, root = self._sharing, [], _NO_ROOT
         if op.kind in (Kind.ALLREDUCE, Kind.REDUCE):
             flow, route = _Flow.ALLREDUCE, self.tiered if batch.tiered else self._flat
+            if op.low_rank:
+                matrices = [as_matrix(each, op.low_rank) for entry in batch.entries for each in entry.tensors]
+                flow, sizes = _Flow.POWER_SGD, [[m.height, m.rank] if m else [] for m in matrices]
         elif op.kind is Kind.UPDATE:
             flow = _Flow.UPDATE if op.is_summed else _Flow.SUM_AND_UPDATE
         elif op.kind is Kind.REDUCESCATTER:

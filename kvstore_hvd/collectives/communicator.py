@@ -53,8 +53,8 @@ class Result(enum.Enum):
 
 # A Result, or a function from an input's shape to that of a new output.
 Wanted = Union[Result, Callable[[Shape], Shape]]
-# Given the addresses of dense inputs and outputs, and the arrays that own them, the newest last.
-Prepared = Callable[[list[int], list[int], list[Any]], Handle]
+# Given the addresses of dense inputs, outputs and any residuals, and their arrays, the newest last.
+Prepared = Callable[[list[int], list[int], list[int], list[Any]], Handle]
 
 
 def checked_root(root_rank: int, ranks: list[int]) -> int:
@@ -218,11 +218,12 @@ class Communicator:
         sources = Sources(like, written=False)
         signature, table, device = _signature(operation, priority, sources), sources.table, sources.device
 
-        def start(inputs: list[int], outputs: list[int], owners: list[Any]) -> Handle:
+        def start(inputs: list[int], outputs: list[int], residuals: list[int], owners: list[Any]) -> Handle:
             table[0::5], table[1::5] = array("q", inputs), array("q", outputs)
             newest = None if device == CPU else Sources(owners[-1:], written=False)
-            event, submit = newest.record() if newest else None, self._coordinator.queue.submit
-            ticket = submit(self._prefix, name, signature, table.tobytes(), event.handle() if event else 0, 0)
+            event, kept = newest.record() if newest else None, array("q", residuals).tobytes()
+            arguments = signature, table.tobytes(), event.handle() if event else 0, 0, False, kept
+            ticket = self._coordinator.queue.submit(self._prefix, name, *arguments)
             return Handle(ticket, keep=(owners, event), sources=newest)
 
         return start
@@ -280,7 +281,7 @@ class Communicator:
         )
         signature = _signature(_POLL, 0, None)
         with self._coordinator.executor.expecting(reply) as tag:
-            self._coordinator.queue.submit(self._prefix, name, signature, b"", 0, tag, False, waiters)
+            self._coordinator.queue.submit(self._prefix, name, signature, b"", 0, tag, False, b"", waiters)
 
     def poll_checksums(
         self,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 
 from kvstore_hvd.control.batch import Entry, Failure
+from kvstore_hvd.control.low_rank import as_matrix
 from kvstore_hvd.control.names import describe_name, describe_ranks, lowest_rank, process_set_of, ranks_in
 from kvstore_hvd.control.operation import (
     CPU,
@@ -61,6 +62,7 @@ _ASPECTS: dict[str, _Aspect] = {
     "prescale factor": lambda s: repr(s.operation.prescale),
     "postscale factor": lambda s: repr(s.operation.postscale),
     "compression": lambda s: "fp16" if s.operation.half_on_wire else "none",
+    "rank of PowerSGD's factors": lambda s: s.operation.low_rank or "unset",
     "process set": lambda s: () if s.operation.kind is Kind.ALLTOALL else s.operation.detail,
 }
 
@@ -175,6 +177,8 @@ def make_entry(
     op, tensors = signature.operation, logical_tensors(signature)
     if op.kind is Kind.ALLGATHER:
         nbytes = sum(count * tensor.row_bytes for counts in rows for count, tensor in zip(counts, tensors))
+    elif op.low_rank:
+        nbytes = sum((as_matrix(each, op.low_rank) or each).nbytes for each in tensors)
     else:
         nbytes = sum(each.count + 1 if op.threshold_for(each.dtype) else each.nbytes for each in tensors)
     process_set = process_set_of(name)

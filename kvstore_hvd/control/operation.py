@@ -105,6 +105,7 @@ class Operation(NamedTuple):
     optional: bool = False  # ranks that have joined stand in for it, as they do for any allreduce or barrier
     unless_equal: bool = False  # a broadcast of CPU arrays first compares checksums
     threshold: float = 0.0  # if set, an allreduce compresses floats to 2bit codes; see ops/host/two_bit.h
+    low_rank: int = 0  # if set, an allreduce sends matrices as PowerSGD's factors of this rank
     recurs: bool = True  # if not, its name is used once, so it stays out of the cache
     quiet: bool = False  # its failure reaches only its handle or callback: no log, no failed name space
     terms: tuple[Term, ...] = ()
@@ -122,6 +123,7 @@ class Operation(NamedTuple):
             self.optional,
             self.unless_equal,
             float(self.threshold),
+            operator.index(self.low_rank),
             self.recurs,
             self.quiet,
             tuple(map(tuple, self.terms)),
@@ -141,6 +143,7 @@ class Operation(NamedTuple):
             self.copies,
             self.unless_equal,
             self.threshold,
+            self.low_rank,
         )
 
     def threshold_for(self, dtype: DType) -> float:

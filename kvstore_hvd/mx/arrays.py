@@ -71,6 +71,13 @@ def empty_like(array: Any) -> Any:
     return empty(array, array.shape)
 
 
+def zeros(shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+    with mx.np_shape(True):
+        array = NDArray(compat.new_handle(shape, like.context, np.dtype(dtype).type))
+        zero(array)
+    return array
+
+
 def copy_into(source: Any, target: Any) -> None:
     if source is not target:
         with unrecorded():

@@ -194,12 +194,13 @@ class _Optimizer(_Thing):
             replica.exchange.check()  # a failed step may be half applied
         indices = [[each.name, list(each.slots)] for each in getattr(replica, "table", ())]
         more = {"indices": indices, "loss_scaler": vars(scaler) if scaler else None}
+        more["sums"] = replica.exchange.feedback.counts if replica else {}
         settings = changes.record(self._holder, optimizer_settings.capture(states))
         return {"states": content, "json": [json.dumps(more).encode()], "settings": pickled(settings)}
 
     def own_snapshot(self) -> Chunks:
         _, replica = states_of(self._holder)
-        return params_file(replica.exchange.residuals if replica else {})
+        return params_file(replica.exchange.feedback.residuals if replica else {})
 
     @staticmethod
     def read(files: Files) -> Any:
@@ -210,24 +211,21 @@ class _Optimizer(_Thing):
         # The scale follows from the batch and the number of ranks, which may be others now.
         del state.attributes["rescale_grad"]
         settings = pickle.load(files["settings"]) if "settings" in files else None
-        return state._replace(loss_scaler=more["loss_scaler"]), settings
+        return state._replace(loss_scaler=more["loss_scaler"]), settings, more.get("sums", {})
 
     def restore(self, content: Any, own: Stored | None) -> Finish:
-        (states, replica), (state, settings) = states_of(self._holder), content
+        (states, replica), (state, settings, counts) = states_of(self._holder), content
         placed, keep_shards = states.place(state.states, getattr(replica, "shards", None))
         state, residuals = copy.deepcopy((state._replace(states={}), own or {}))
-        return functools.partial(self.take, state._replace(states=placed), settings, residuals, keep_shards)
+        content = state._replace(states=placed), settings, counts
+        return functools.partial(self.take, content, residuals, keep_shards)
 
-    def take(
-        self, state: Any, settings: Any, residuals: dict[str, Any], keep_shards: Finish = lambda: None
-    ) -> None:
+    def take(self, content: Any, residuals: dict[str, Any], keep_shards: Finish = lambda: None) -> None:
         """Once the arrays have their values."""
-        states, replica = states_of(self._holder)
+        (states, replica), (state, settings, counts) = states_of(self._holder), content
         if replica:
             replica.shared.forget()
-            for key, residual in replica.exchange.residuals.items():  # buckets refer to these
-                arrays.copy_into(residuals.pop(key), residual) if key in residuals else arrays.zero(residual)
-            replica.exchange.residuals.update(residuals)
+            replica.exchange.feedback.restore(residuals, counts)
         is_changed = settings and optimizer_settings.restore(self._holder, states, state, settings)
         if not settings:
             states.restore(state, "The checkpoint")
@@ -300,7 +298,7 @@ class _Module(_Thing):
             return []
         _, replica = states_of(self._module)
         return params_file(
-            _by_device(self._on_devices()[1]) | (replica.exchange.residuals if replica else {})
+            _by_device(self._on_devices()[1]) | (replica.exchange.feedback.residuals if replica else {})
         )
 
     def read(self, files: Files) -> Any:
@@ -322,10 +320,10 @@ class _Module(_Thing):
         if module.optimizer_initialized:
             take_states = self._optimizer().restore(content[1], residuals)
         else:
-            (state, settings), arrived = copy.deepcopy((content[1], residuals))
+            arrived = copy.deepcopy((content[1], residuals))
 
             def take_states() -> None:
-                self._optimizer().take(state, settings, arrived)
+                self._optimizer().take(*arrived)
 
         def restore_the_rest() -> None:
             take_states()

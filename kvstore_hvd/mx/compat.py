@@ -178,6 +178,7 @@ class InsideModule(_Inside):
     aux_names = _member("_aux_names")
     host_weights = _member("_arg_params")
     host_aux = _member("_aux_params")
+    compression = _member("_compression_params")
 
     def host_copies(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """As `get_params`, which would count as the script's read."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -80,7 +80,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         runner = MxnetOptimizer([updater].copy, Table())
         steps = exchange and _Steps(exchange, runner, averaging.groups)
         self.__dict__.update(_optimizer=optimizer, _skip_average=skip_average, _runner=runner)
-        self.__dict__.update(averaging=averaging, steps=steps)
+        self.__dict__.update(averaging=averaging, steps=steps, _compression={"type": "none"})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_optimizer"), name)
@@ -101,7 +101,22 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return self._optimizer
 
     def open_for_a_model(self) -> Exchange | None:
-        return self.steps and self.averaging.open(f"{self.steps.exchange.space.label}, model")
+        exchange = self.steps and self.averaging.open(f"{self.steps.exchange.space.label}, model")
+        if exchange:
+            exchange.compress_as(self._compression)
+        return exchange
+
+    def take_compression(self, params: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """Given a model's `compression_params`, returns those that are left for MXNet's own store.
+
+        That store knows only 1bit and 2bit, between devices. The other types apply to the sums over ranks.
+        """
+        if not params or params.get("type") not in ("fp16", "powersgd"):
+            return params
+        if self.steps:
+            self.steps.exchange.compress_as(params)
+        self.__dict__["_compression"] = dict(params)
+        return None
 
     def averaging_factor(self, on_a_store: bool) -> float:
         """What is left to multiply the sums by. A store's are over all ranks, and not divided."""

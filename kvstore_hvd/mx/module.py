@@ -204,7 +204,7 @@ def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) ->
         original(module, *args, **kwargs)
         return
     store, optimizer = _store_for(call, module), call.arguments["optimizer"]
-    own_batch = inside.group.batch_size
+    own_batch, compression = inside.group.batch_size, inside.compression
     averages = isinstance(optimizer, DistributedOptimizer)
     compat.attach(module, None)
     if is_ours(store):
@@ -216,12 +216,14 @@ def _init_optimizer(original: Method, module: Any, *args: Any, **kwargs: Any) ->
         call.arguments["kvstore"] = store = claim(store)
         if not averages:
             inside.group.batch_size = store.divisor(own_batch)
+    elif averages:
+        inside.compression = optimizer.take_compression(compression)
     states, inside.states_to_load = inside.states_to_load, None
     try:
         with store.under_own_name() if is_ours(store) else contextlib.nullcontext():
             original(*call.args, **call.kwargs)
     finally:
-        inside.group.batch_size = own_batch
+        inside.group.batch_size, inside.compression = own_batch, compression
     if is_ours(store):
         ModuleAdapter(module, store.exchange, store).send_weights(is_first=True)
     elif averages and inside.store is None and (exchange := optimizer.open_for_a_model()):

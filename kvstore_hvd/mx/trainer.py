@@ -22,7 +22,6 @@ from kvstore_hvd.mx.loops.gluonts import adapt_gluonts
 from kvstore_hvd.mx.store import names
 from kvstore_hvd.mx.store.horovod import Horovod, asked_to_update_on_store, chosen, claim, is_ours
 from kvstore_hvd.training.buckets import Trained
-from kvstore_hvd.training.compression import codec_for
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Role, Table, in_agreed_order, named
 from kvstore_hvd.training.replica import Replica
@@ -112,7 +111,7 @@ class TrainerAdapter:
         if not summed and (ignore_stale or scaler is not None):
             self._sum(trained, ignore_stale)
             summed = True
-        if scaler is not None and scaler.has_overflow(self.trainer.params):
+        if scaler is not None and self._has_overflow(scaler):
             if ignore_stale:
                 marks.take_some(trained)  # or the infinite sums would be added again
             marks.end_step(ignore_stale)
@@ -125,6 +124,12 @@ class TrainerAdapter:
         size = call and call.batch_size  # None if a subclass has set the scale itself
         size = size.asnumpy().item() if isinstance(size, arrays.NDArray) else size
         return replica.update(trained, size, summed, **stale)
+
+    def _has_overflow(self, scaler: Any) -> bool:
+        """This also moves the loss scale on."""
+        before, overflowed = scaler.loss_scale, scaler.has_overflow(self.trainer.params)
+        self.replica.exchange.codec.follow_loss_scale(overflowed, scaler.loss_scale / before)
+        return overflowed
 
     def _is_summed(self) -> bool:
         return self.replica.is_summed and self._marks.are_summed
@@ -171,7 +176,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         averaging = Averaging(process_set, gradient_predivide_factor, num_groups)
         averaging.leave_means_if_asked()
         if exchange := averaging.open(f"trainer {prefix!r}" if prefix else "trainer"):
-            exchange.compress(codec_for(compression, arrays))
+            exchange.compress_with(compression)
             TrainerAdapter(self, params, exchange, None, averaging.groups).trainer.scale *= (
                 averaging.predivide / averaging.size
             )
@@ -203,12 +208,16 @@ def _create(original: Method, trainer: Any, params: Any, *args: Any, **kwargs: A
         options["kvstore"] = store = claim(options["kvstore"])
         if options["update_on_kvstore"] is None:
             options["update_on_kvstore"] = inside.has_sparse_weight or asked_to_update_on_store()
+        if inside.compression:  # MXNet would only do this in the first step, too late for an error
+            store.set_gradient_compression(inside.compression)
         TrainerAdapter(trainer, params, store.open("trainer"), store)
         if store.averages:
             adapt_gluonts()
-    elif isinstance(optimizer, DistributedOptimizer) and not (inside.has_sparse_weight or inside.compression):
+    elif isinstance(optimizer, DistributedOptimizer):
+        inside.compression = optimizer.take_compression(inside.compression)
         local = "dist" not in str(getattr(options["kvstore"], "type", options["kvstore"]))
-        if local and (exchange := optimizer.open_for_a_model()):
+        needs_store = inside.has_sparse_weight or inside.compression
+        if local and not needs_store and (exchange := optimizer.open_for_a_model()):
             options.update(kvstore=None, update_on_kvstore=None)  # the exchange sums over devices too
             TrainerAdapter(trainer, params, exchange, None, optimizer.averaging.groups)
 

@@ -9,6 +9,7 @@ import paddle
 
 from kvstore_hvd.collectives import dlpack, paddle_tensors
 from kvstore_hvd.errors import CollectiveError
+from kvstore_hvd.paddle import compat
 from kvstore_hvd.training.arrays import DENSE, Arrays
 
 ARRAYS = cast(Arrays, sys.modules[__name__])
@@ -35,3 +36,17 @@ def is_float(tensor: Any) -> bool:
 def copy_into(source: Any, target: Any) -> None:
     if source is not target:
         paddle.assign(source.detach(), target.detach())
+
+
+def zeros(shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+    return compat.empty(list(shape), getattr(paddle, dtype), like.place).zero_()
+
+
+def zero(tensor: Any) -> None:
+    tensor.zero_()
+
+
+def beside(tensor: Any, other: Any) -> Any:
+    return (
+        tensor if describe(tensor)[1] == describe(other)[1] else paddle.to_tensor(tensor, place=other.place)
+    )

@@ -17,12 +17,14 @@ from kvstore_hvd.checkpoint.contents import Chunks, pickled
 from kvstore_hvd.checkpoint.saved import ArrayKind, Finish, FrontEnd, Generator, Saved
 from kvstore_hvd.checkpoint.transfer import Incoming
 from kvstore_hvd.collectives.job import size
-from kvstore_hvd.paddle import arrays, compat, optimizer_settings
+from kvstore_hvd.paddle import arrays, compat, feedbacks, optimizer_settings
 from kvstore_hvd.paddle.layers import Contents
 from kvstore_hvd.paddle.optimizer_states import OptimizerStates, ScalerStates, on_host
 from kvstore_hvd.training.parameters import Role
 
 Files = Mapping[str, IO[bytes]]
+
+_RESIDUALS = "residuals of compression"  # beside the names of a rank's own tensors
 
 
 def _adapt(thing: Any) -> Saved | None:
@@ -40,6 +42,12 @@ def _fill(tensor: Any, values: Incoming) -> None:
         values.into(np.frombuffer(memoryview(memory), values.dtype))
     else:
         values.when_whole(tensor.set_value)
+
+
+def _new_on_host(values: Incoming) -> Any:
+    tensor = compat.empty(list(values.shape), getattr(paddle, values.dtype.name), paddle.CPUPlace())
+    _fill(tensor, values)
+    return tensor
 
 
 def _is_alike(tensor: Any, values: Incoming) -> bool:
@@ -100,23 +108,33 @@ class _Layer(Saved):
         return {f"'{name}'": [dtype, list(shape)] for name, (shape, dtype) in layouts.items()}
 
     def snapshot(self) -> dict[str, Chunks]:
-        return {"pdparams": _encode(self._layer.state_dict())}
+        files = {"pdparams": _encode(self._layer.state_dict())}
+        if counts := {path: each.counts for path, each in feedbacks.within(self._layer).items()}:
+            files["json"] = [json.dumps({"sums": counts}).encode()]
+        return files
 
     def own_snapshot(self) -> Chunks:
         statistics = {each.name for each in Contents(self._layer).table if each.role is Role.STATISTIC}
         own = {n: t for n, t in self._layer.state_dict().items() if n in statistics or _is_ranks_own(t)}
+        if residuals := {path: each.residuals for path, each in feedbacks.within(self._layer).items()}:
+            own[_RESIDUALS] = residuals
         return pickled(on_host(own)) if own else []
 
     def read(self, files: Files) -> Any:
-        return _decode(files["pdparams"])
+        return _decode(files["pdparams"]), json.load(files["json"])["sums"] if "json" in files else {}
 
     def read_own(self, file: IO[bytes]) -> Any:
         return _decode(file)
 
-    def restore(self, content: dict[str, Any], own: dict[str, Any] | None) -> None:
-        values = content | (own or {})
+    def restore(self, content: Any, own: dict[str, Any] | None) -> Finish:
+        values, counts = content[0] | (own or {}), content[1]
         for name, tensor in self._layer.state_dict().items():
             _fill(tensor, values[name])
+        residuals = {
+            path: {name: _new_on_host(each) for name, each in saved.items()}
+            for path, saved in values.get(_RESIDUALS, {}).items()
+        }
+        return partial(feedbacks.restore, self._layer, residuals, counts)
 
 
 class _Optimizer(Saved):

@@ -89,6 +89,20 @@ def wrap_set_value(after: Callable[[Any], None]) -> None:
     paddle.Tensor.set_value = set_value
 
 
+@functools.cache
+def after_skipped_steps(callback: Callable[[], None]) -> None:
+    """Calls it whenever a scaler with a dynamic scale takes note of an overflow."""
+    original = paddle.amp.AmpScaler._update
+
+    @functools.wraps(original)
+    def update(self: Any) -> None:
+        original(self)
+        if self._enable and self._cache_found_inf:
+            callback()
+
+    paddle.amp.AmpScaler._update = update
+
+
 def track_instances(*classes: type) -> Mapping[int, Any]:
     """A view of the living instances, oldest first. `__init__` would miss AdamW, which skips its base's."""
     numbers = itertools.count()
@@ -208,7 +222,8 @@ def _try_private_names() -> None:
     for module, name in zip((parallel, collective, topology, parallel_helper), state):
         getattr(module, name)
     for place in itertools.chain(
-        *_PLACES.values(), ["paddle.distributed.collective:_new_process_group_impl"]
+        *_PLACES.values(),
+        ["paddle.distributed.collective:_new_process_group_impl", "paddle.amp:AmpScaler._update"],
     ):
         pkgutil.resolve_name(place)
 

@@ -14,15 +14,17 @@ from typing import Any
 
 import paddle
 
+from kvstore_hvd.collectives.compression import Compression
 from kvstore_hvd.collectives.process_sets import ProcessSet, global_process_set
 from kvstore_hvd.hook import paddle_variables
 from kvstore_hvd.log import logger
-from kvstore_hvd.paddle import compat
+from kvstore_hvd.paddle import compat, feedbacks
 from kvstore_hvd.paddle.arrays import ARRAYS
 from kvstore_hvd.paddle.gradients import Gradients
 from kvstore_hvd.paddle.layers import Contents
 from kvstore_hvd.paddle.optimizers import Optimizers
 from kvstore_hvd.runtime import session
+from kvstore_hvd.training.compression import is_built_in
 from kvstore_hvd.training.eager.replica import EagerReplica
 from kvstore_hvd.training.exchange import Exchange
 
@@ -31,8 +33,8 @@ class DataParallel(paddle.DataParallel):
     """Takes the place of `paddle.DataParallel`: when `backward()` returns, gradients are the ranks' averages.
 
     All ranks start from the parameters and buffers of the lowest. `comm_buffer_size` is the size of a
-    bucket in MiB, and `group` a Paddle Group or a ProcessSet. `strategy` and `last_comm_buffer_size` have
-    no effect.
+    bucket in MiB, and `group` a Paddle Group or a ProcessSet. `compression` is `hvd.Compression.none`,
+    `.fp16` or `.powersgd(...)`. `strategy` and `last_comm_buffer_size` have no effect.
     """
 
     _hooks: _Hooks | None
@@ -45,6 +47,7 @@ class DataParallel(paddle.DataParallel):
         last_comm_buffer_size: float = 1,
         find_unused_parameters: bool = False,
         group: Any = None,
+        compression: Any = Compression.none,
     ) -> None:
         if not isinstance(layers, paddle.nn.Layer):
             raise TypeError(f"DataParallel wraps a paddle.nn.Layer, not a {type(layers).__name__}.")
@@ -58,13 +61,22 @@ class DataParallel(paddle.DataParallel):
         process_set = _process_set_of(group)
         if not 0 <= (comm_buffer_size or 0) < math.inf:
             raise ValueError(f"comm_buffer_size must be 0 or more MiB, not {comm_buffer_size}.")
+        if not is_built_in(compression):
+            raise TypeError(
+                f"compression is {compression!r}, but DataParallel takes only hvd.Compression.none, "
+                "hvd.Compression.fp16 or hvd.Compression.powersgd(rank=4)."
+            )
         # The base class gives no_sync() and the state_dict. Its constructor would use Paddle's own exchange.
         paddle.nn.Layer.__init__(self, f"{layers.full_name()}_data_parallel")
-        self._layers, self.group = layers, group
+        self._layers, self.group, self.compression = layers, group, compression
         self.find_unused_parameters, self.grad_need_sync = find_unused_parameters, True
         if isinstance(layers, DataParallel):  # paddle.Model wraps whatever it is given
             if group is not None and process_set is not _process_set_of(layers.group):
                 raise ValueError("This layer is wrapped already, for another group. Wrap the plain layer.")
+            if compression not in (Compression.none, layers.compression):
+                raise ValueError(
+                    "This layer is wrapped already, with other compression. Wrap the plain layer."
+                )
             if type(layers).forward is not DataParallel.forward:
                 raise ValueError(
                     f"{type(layers).__name__} overrides forward(), which a second wrapper would skip. "
@@ -72,10 +84,13 @@ class DataParallel(paddle.DataParallel):
                 )
             self._layers, self.group, self._hooks = layers._layers, layers.group, layers._hooks  # noqa: SLF001
             self.find_unused_parameters |= layers.find_unused_parameters
+            self.compression = layers.compression
             return
         session.start()
         ranks = process_set.communicator
         exchange = Exchange("DataParallel", ranks, ARRAYS, prescale=1 / ranks.size)
+        exchange.compress_with(compression)
+        feedbacks.attach(layers, exchange)
         bucket_bytes = None if comm_buffer_size is None else int(comm_buffer_size * 2**20)
         self._hooks = _Hooks(layers, exchange, bucket_bytes)
 

@@ -63,7 +63,7 @@ class Gradients:
         return [compat.empty(shape, dtype, place) for shape in shapes]
 
     def addresses(self, dense: list[Any]) -> list[int]:
-        return [each.data_ptr() or 0 for each in dense]
+        return [0 if each is None else each.data_ptr() or 0 for each in dense]
 
     def sizes(self, dense: list[Any]) -> list[int]:
         return [int(each.size) * each.element_size() for each in dense]

@@ -29,6 +29,9 @@ class Arrays(Protocol):
 
     def is_float(self, array: Any) -> bool: ...
     def empty_like(self, array: Any) -> Any: ...
+    def zeros(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        """A dense array on the device of `like`."""
+
     def duplicate(self, array: Any) -> Any:
         """A dense copy."""
 

@@ -30,15 +30,18 @@ class Bucket:
         copies: list[Any] = [each.gradients() for each in parameters]
         self.gradients = [each[0] for each in copies]
         self._residuals = exchange.codec.residuals([each.key for each in parameters], self.gradients)
+        self._names = [repr(each.key) for each in parameters]
         self._on_several = [each for each in copies if len(each) > 1]
 
     def sum(self, update: Any = None) -> None:
         """In place, over devices and ranks. `update` is for `Communicator.push`."""
         self.add_devices()
-        self._exchange.sum_group(self.key, self.gradients, self.priority, self.label, update, self._residuals)
+        exchange, residuals = self._exchange, self._residuals
+        low_rank = exchange.codec.count_sum(self._names) if residuals else 0
+        exchange.sum_group(self.key, self.gradients, self.priority, self.label, low_rank, update, residuals)
         for first, *others in self._on_several:
             for array in others:
-                self._exchange.arrays.copy_into(first, array)
+                exchange.arrays.copy_into(first, array)
 
     def add_devices(self) -> None:
         for copies in self._on_several:

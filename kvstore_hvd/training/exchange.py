@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -11,11 +12,14 @@ import numpy as np
 
 from kvstore_hvd.collectives import sparse
 from kvstore_hvd.collectives.communicator import Communicator, Name, Prepared, Result, encode
+from kvstore_hvd.collectives.poll_result import PollResult
+from kvstore_hvd.collectives.sync_points import Listener
 from kvstore_hvd.control.operation import CPU, SUMMED, Kind, Operation, Reduction
 from kvstore_hvd.errors import CollectiveError
 from kvstore_hvd.runtime.ledger import ledger
 from kvstore_hvd.training.arrays import DENSE, Arrays
-from kvstore_hvd.training.compression import Codec, codec_of
+from kvstore_hvd.training.compression import Codec, codec_for, codec_of
+from kvstore_hvd.training.feedback import Feedback
 from kvstore_hvd.training.parameters import Parameter
 
 # A broadcast that the script has not asked for, so it must fail no job that would do without.
@@ -46,16 +50,17 @@ def send_arrays(
         arrays.copy_into(first if is_root else carrier, array)
 
 
-class Exchange:
+class Exchange(Listener):
     """Owns a name space, in which a failure is final."""
 
     def __init__(self, kind: str, ranks: Communicator, arrays: Arrays, prescale: float = 1.0) -> None:
-        self.communicator, self.space = ranks.split(kind)
+        communicator, self.space = ranks.split(kind)
         self.arrays = arrays
         self._prescale = prescale
         self._subject = self.space.label
-        self.residuals: dict[str, Any] = {}  # what compression has left over, by the repr of the key
-        self.compress(Codec())
+        self.feedback = Feedback(arrays)
+        self._use(Codec())
+        super().__init__(communicator, self.about("the compression"))
 
     def __deepcopy__(self, memo: object) -> Exchange:
         return self  # copying a net reaches its trainer
@@ -66,7 +71,7 @@ class Exchange:
         further._subject += f", model {self.communicator.runtime.next_number(self.space.prefix) + 1}"  # noqa: SLF001
         return further
 
-    def compress(self, codec: Codec) -> None:
+    def _use(self, codec: Codec) -> None:
         self.codec = codec
         self._summing = Operation(
             Kind.ALLREDUCE,
@@ -75,13 +80,25 @@ class Exchange:
             threshold=codec.threshold,
             terms=codec.terms,
         )
-        self._encoded_sums: dict[str, bytes] = {}
+        self._encoded_sums: dict[tuple[str, bool, int], bytes] = {}
         # For callers that push by themselves. It is empty if the codec has a say.
         self.plain_sum = self._summing.encode() if type(self.codec) is Codec else b""
 
     def compress_as(self, params: Mapping[str, Any]) -> None:
         """By MXNet's compression parameters."""
-        self.compress(codec_of(params, self.codec, self.arrays, self.residuals))
+        self._use(codec_of(params, self.codec, self.arrays, self.feedback))
+
+    def compress_with(self, compressor: Any) -> None:
+        """By Horovod's `compression` argument."""
+        self._use(codec_for(compressor, self.arrays, self.feedback))
+
+    def join_note(self) -> Any:
+        return dict(self.feedback.counts)
+
+    def after_join(self, notes: PollResult) -> None:
+        """Ranks that joined have missed sums, and must start PowerSGD when the others do."""
+        for counts, _ in notes.notes:
+            self.feedback.counts |= Counter(counts)
 
     def check(self) -> None:
         if self.space.failure:
@@ -120,14 +137,13 @@ class Exchange:
         if not all(map(self.is_dense, values)):
             return self._spread([self.sum_sparse(key, values, priority, label, average)], outs)
         if outs is values and len(values) == 1 and self.plain_sum and not average:
-            if label not in self._encoded_sums:
-                self._encoded_sums[label] = self._summing._replace(label=label).encode()
-            return push(key, self._encoded_sums[label], priority, values[0], values[0])
+            return push(key, self._encoded_sum(label), priority, values[0], values[0])
 
         op = self._summing._replace(label=label, reduction=Reduction.AVERAGE if average else Reduction.SUM)
         encoded = self.codec.applies_to(values[0])
         gpus = {arrays.describe(value)[1] for value in values} - {CPU}
-        if len(values) > 1 and (encoded or op.threshold or len(gpus) < len(values)):  # NCCL takes one a GPU
+        takes_one = encoded or op.threshold or self.codec.low_rank
+        if len(values) > 1 and (takes_one or len(gpus) < len(values)):  # NCCL takes one a GPU
             if average and not arrays.is_float(values[0]):
                 # The sum may overflow, and only the end result may be truncated.
                 total = [arrays.add(values, "int64")]
@@ -143,9 +159,9 @@ class Exchange:
             decode(wire, results[0])
         else:
             residuals = self.codec.residuals([key], values)
-            push(
-                key, encode(op._replace(copies=len(values))), priority, list(values), results, None, residuals
-            )
+            low_rank = self.codec.count_sum([repr(key)]) if residuals else 0
+            op = op._replace(copies=len(values), low_rank=low_rank)
+            push(key, encode(op), priority, list(values), results, None, residuals)
         return self._spread(results, outs)
 
     def sum_sparse(
@@ -161,12 +177,17 @@ class Exchange:
         return self.arrays.from_rows(ids, rows, values[0])
 
     def sum_group(
-        self, key: Name, group: list[Any], priority: int, label: str, update: Any, residuals: Any
+        self, key: Name, group: list[Any], priority: int, label: str, low_rank: int, *attached: Any
     ) -> None:
-        """In place. The last two are for `Communicator.push`."""
-        if label not in self._encoded_sums:
-            self._encoded_sums[label] = self._summing._replace(grouped=len(group) > 1, label=label).encode()
-        self.communicator.push(key, self._encoded_sums[label], priority, group, group, update, residuals)
+        """In place. `attached` are the update and the residuals, for `Communicator.push`."""
+        operation = self._encoded_sum(label, len(group) > 1, low_rank)
+        self.communicator.push(key, operation, priority, group, group, *attached)
+
+    def _encoded_sum(self, label: str, grouped: bool = False, low_rank: int = 0) -> bytes:
+        if (which := (label, grouped, low_rank)) not in self._encoded_sums:
+            operation = self._summing._replace(grouped=grouped, label=label, low_rank=low_rank)
+            self._encoded_sums[which] = operation.encode()
+        return self._encoded_sums[which]
 
     def update_shards(
         self, key: Name, group: list[Any], priority: int, label: str, update: Any, summed: bool
@@ -175,10 +196,9 @@ class Exchange:
         operation = self._summing._replace(kind=Kind.UPDATE, grouped=True, label=label, terms=terms)
         self.communicator.push(f"the shards of {key}", encode(operation), priority, group, group, update)
 
-    def prepare_sum(self, key: str, like: list[Any], priority: int, label: str) -> Prepared:
-        return self.communicator.prepare(
-            key, self._summing._replace(grouped=True, label=label), priority, like
-        )
+    def prepare_sum(self, key: str, like: list[Any], priority: int, label: str, low_rank: int) -> Prepared:
+        operation = self._summing._replace(grouped=True, label=label, low_rank=low_rank)
+        return self.communicator.prepare(key, operation, priority, like)
 
     def broadcast(self, key: Name, value: Any, outs: Sequence[Any], root: int, priority: int = 0) -> None:
         results = self._outputs_for([value], outs)

@@ -5,13 +5,14 @@
 #include "host/route.h"
 #include "host/shares.h"
 #include "host/two_bit.h"
+#include "powersgd/powersgd.h"
 
 namespace hvd {
 
 // What stays the same each time a batch recurs. It is the same on all ranks, but for `members.own`.
 struct Plan {
   // As in backends/host_plan.py.
-  enum class Kind { kAllreduce, kReducescatter, kAllgather, kSumAndUpdate, kUpdate, kBroadcast };
+  enum class Kind { kAllreduce, kReducescatter, kAllgather, kSumAndUpdate, kUpdate, kBroadcast, kPowerSgd };
 
   std::shared_ptr<Route> route;
   Kind kind;
@@ -32,6 +33,11 @@ class Job {
 
   // Starts the next slice, which may also end it. Returns whether that was the last.
   bool advance() {
+    if (plan_->kind == Plan::Kind::kPowerSgd) {
+      for (const Recipe& recipe : plan_->recipes) powersgd::allreduce(*plan_->route, *transfer_, recipe, plan_->sizes);
+      transfer_->finish("");
+      return true;
+    }
     for (; type_ < plan_->recipes.size(); ++type_, done_ = 0, flow_.reset()) {
       if (!flow_) flow_ = make_flow(plan_->recipes[type_]);
       const Span slice = Span{0, flow_->count}.clipped(done_, is_sliced() ? plan_->slice_bytes / flow_->item : flow_->count);

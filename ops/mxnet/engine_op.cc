@@ -96,15 +96,28 @@ ArrayHandle unblocked_copy(ArrayHandle array) {
   return new (::operator new(sizeof(OpaqueArray))) OpaqueArray(g_mx.unblocked_copy(array));
 }
 
-// An empty shard is given one element, as MXNet has no empty arrays in its classic mode.
-bool holds(ArrayHandle array, size_t count, DType type, int64_t device) {
+// The elements of a dense array of this type on this device, or -1 for any other.
+int64_t size_if(ArrayHandle array, DType type, int64_t device) {
   const ArrayFacts facts = describe_array(array);
   int code, ndim;
   const int64_t* dims;
   check(g_mx.dtype(array, &code));
   check(g_mx.shape(array, &ndim, &dims));
-  const auto own = size_t(std::accumulate(dims, dims + std::max(ndim, 0), int64_t(1), std::multiplies<>()));
-  return facts.storage_type == kDenseStorage && facts.device == device && DType(code) == type && (own == count || count == 0);
+  const int64_t size = std::accumulate(dims, dims + std::max(ndim, 0), int64_t(1), std::multiplies<>());
+  return facts.storage_type == kDenseStorage && facts.device == device && DType(code) == type ? size : -1;
+}
+
+// An empty shard is given one element, as MXNet has no empty arrays in its classic mode.
+bool holds(ArrayHandle array, size_t count, DType type, int64_t device) {
+  const int64_t own = size_if(array, type, device);
+  return own >= 0 && (size_t(own) == count || count == 0);
+}
+
+// 2bit's is like its input. PowerSGD's is larger, and float32 unless the input is float64.
+bool is_residual_for(ArrayHandle array, const Row& row) {
+  const size_t count = size_t(row.bytes) / item_size(row.type);
+  const DType wide = row.type == DType::kFloat64 ? row.type : DType::kFloat32;
+  return holds(array, count, row.type, row.device) || size_if(array, wide, row.device) > int64_t(count);
 }
 
 const std::vector<ArrayHandle>& handles_in(const std::shared_ptr<HeldArrays>& held) {
@@ -285,9 +298,7 @@ void EngineUse::attach(std::shared_ptr<Update> planned, std::shared_ptr<HeldArra
 void EngineUse::attach_residuals(const Handles& arrays) {
   if (arrays.size() != rows.size()) throw std::invalid_argument("give one residual, or None, for each input");
   for (size_t i = 0; i < arrays.size(); ++i) {
-    if (arrays[i] && !holds(arrays[i], size_t(rows[i].bytes) / item_size(rows[i].type), rows[i].type, rows[i].device)) {
-      throw std::invalid_argument("a residual does not fit its input");
-    }
+    if (arrays[i] && !is_residual_for(arrays[i], rows[i])) throw std::invalid_argument("a residual does not fit its input");
   }
   residuals_ = std::make_shared<HeldArrays>(arrays);
 }

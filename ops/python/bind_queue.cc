@@ -140,16 +140,18 @@ PyObject* push_tracked(PyObject* self, PyObject* arguments) {
 
 PyObject* submit(PyObject* self, PyObject* arguments) {
   PyObject *space, *key, *signature, *table;
-  PyObject* numbers = nullptr;
+  PyObject *numbers = nullptr, *residuals = nullptr;
   long long event, tag;
   int in_background = 0;
   Py_ssize_t updates = 0;
-  parse(arguments, "SOSSLL|p(On)", &space, &key, &signature, &table, &event, &tag, &in_background, &numbers, &updates);
+  parse(arguments, "SOSSLL|pS(On)", &space, &key, &signature, &table, &event, &tag, &in_background, &residuals, &numbers,
+        &updates);
   refuse_in_child();
   const auto use = std::make_shared<Use>();
   use->signature = view(signature);
   const std::vector<Row> rows = from_bytes<Row>(table);
   use->rows.assign(rows.begin(), rows.end());
+  if (residuals) use->residuals = from_bytes<char*>(residuals);
   use->ready_event = event;
   use->tracked = true;
   use->tag = tag;

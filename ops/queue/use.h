@@ -72,7 +72,7 @@ class Use {
   std::pmr::string signature{&arena_};
   std::pmr::vector<Row> rows{&arena_};
   std::shared_ptr<Update> update;
-  std::vector<char*> residuals;  // under 2bit compression, one for each row
+  std::vector<char*> residuals;  // under 2bit compression or PowerSGD, one for each row
   int64_t ready_event = 0;
   bool tracked = false;  // a thread may call wait()
   bool in_background = false;  // a fork need not wait until the ranks agree on it

@@ -19,6 +19,7 @@ from support.versions import NO_MXNET, PADDLE, using
 FILES = sorted(path.name for path in (TESTS / "ranks").glob("test_paddle_*.py"))
 TRAINING = [
     "test_paddle_distributed.py",
+    "test_paddle_compression.py",
     "test_paddle_replicas.py",
     "test_paddle_states.py",
     "test_paddle_training.py",

@@ -8,11 +8,15 @@ Ranks may write different gradients, in any order, so the buckets follow only fr
 pass has none. Sums that start before the poll go to new arrays: backward may still read a gradient's memory,
 or add to it again. Those after it are made in place. On the CPUs of one host, where an exchange only takes
 cores from backward, all buckets are held until then.
+
+Under PowerSGD a sum changes the residuals, so its result must not be thrown away. A bucket then waits for the
+end of backward if a member has ever been written twice in a pass, and for the poll if one is missing. What
+is unused on all ranks, or has its sum already, is left out.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
 from kvstore_hvd.collectives.communicator import Communicator, Prepared
@@ -28,6 +32,7 @@ SPARSE = "sparse"
 # More than with an engine, as here the script's own thread hands each bucket over.
 _HOST_BUCKET_BYTES = 4 * 2**20
 _UNUSED, _FROZEN = "unused", "frozen"
+_PASSES = ("the passes",)  # the codec counts them under this name
 
 
 class Gradients(Protocol):
@@ -48,7 +53,9 @@ class Gradients(Protocol):
         """Their shapes, and the type and device that they share."""
 
     def allocate(self, layout: Any) -> list[Any]: ...
-    def addresses(self, dense: list[Any]) -> list[int]: ...
+    def addresses(self, dense: list[Any]) -> list[int]:
+        """0 for None."""
+
     def sizes(self, dense: list[Any]) -> list[int]:
         """In bytes."""
 
@@ -58,7 +65,9 @@ class Gradients(Protocol):
 class _Bucket:
     start: Prepared
     sizes: list[int]
-    layout: object = None  # which `start` and `sizes` are for
+    residuals: list[Any]  # by member, or empty
+    layout: object = None  # which these three are for, with `low_rank`
+    low_rank = 0
 
     def __init__(self, number: int, members: list[Parameter]) -> None:
         self.name, self.members = f"bucket {number}", members
@@ -71,6 +80,7 @@ class _Bucket:
         self.own: list[Any] = []  # the gradients in the bucket's form
         self.addresses: list[int] = []
         self.averages: list[Any] = []  # none if they take the gradients' memory
+        self.left_out: Collection[Parameter] = ()
         self.is_complete = False  # whether it has a gradient of this pass for each member, unconverted
 
 
@@ -95,6 +105,8 @@ class BackwardSums:
         self._written: set[Parameter] = set()  # since the last exchange, so also in passes without one
         self._fresh: set[Parameter] = set()  # in this pass
         self._outdated: set[Parameter] = set()  # their buckets carry less than they now hold
+        self._has_state = bool(exchange.codec.low_rank)
+        self._rewritten: set[Parameter] = set()  # in any one pass so far, if the sums have state
         self.plan({})
 
     def plan(self, forms: dict[Parameter, str]) -> None:
@@ -118,13 +130,15 @@ class BackwardSums:
         self._written.add(parameter)
         if not send:
             return
+        if self._has_state and parameter in self._fresh:
+            self._rewritten.add(parameter)
         self._fresh.add(parameter)
         if not self._holds and (bucket := self._bucket_of.get(parameter)):
             bucket.awaited.discard(parameter)
             if bucket.sums:  # by a backward pass within this one, as in recomputing
                 self._outdated.add(parameter)
                 bucket.is_complete = False
-            elif not bucket.awaited:
+            elif not bucket.awaited and self._rewritten.isdisjoint(bucket.members):
                 self._fill(bucket)
                 self._send(bucket)
 
@@ -133,7 +147,7 @@ class BackwardSums:
         for bucket in self._buckets:
             if not bucket.sums:
                 self._fill(bucket)
-                if not self._holds:
+                if not self._holds and (bucket.is_complete or not self._has_state):
                     self._send(bucket)
         idle, left = {}, {}
         doubtful = [each for bucket in self._buckets if not bucket.is_complete for each in bucket.members]
@@ -144,7 +158,8 @@ class BackwardSums:
             if form and (form != self._forms.get(each) or each in self._outdated):
                 left[each.key] = form
         name = self._exchange.about("the backward pass")
-        return self._exchange.communicator.internal.poll(name, {"idle": idle, "left": left, **note})
+        own = {"idle": idle, "left": left, "outdated": sorted(each.key for each in self._outdated)}
+        return self._exchange.communicator.internal.poll(name, own | note)
 
     def abandon(self, cause: BaseException) -> None:
         """In place of `close`, after backward has raised."""
@@ -160,9 +175,15 @@ class BackwardSums:
         idle = set.intersection(*(set(note["idle"]) for note in notes))
         self._check_use(result, {key for note in notes for key in note["idle"]} - idle, may_be_unused)
         held = self._holds
+        unused = {each for each in self._table if each.key in idle} if idle and self._has_state else set()
+        for bucket in () if held else self._buckets:
+            if not bucket.sums:
+                self._send(bucket, left_out=unused)
         sums = {} if held else self._collect(self._buckets)
         late = self._late_forms(notes, idle)
         dense = {each: form for each, form in late.items() if form != SPARSE}
+        if self._has_state and dense:
+            self._drop_spoiled(sums, dense, {key for note in notes for key in note["outdated"]})
         frozen = {key for key in idle if notes[0]["idle"][key] == _FROZEN}
         forms = {p: form for p, form in self._forms.items() if p.key not in frozen and p not in late} | dense
         if forms != self._forms:
@@ -174,9 +195,10 @@ class BackwardSums:
             if not bucket.own:
                 self._fill(bucket)
         in_place = may_overwrite and _are_apart(rest)
+        left_out = unused.union(sums) if rest and self._has_state else ()
         for bucket in rest:
-            self._send(bucket, in_place=in_place and bucket.is_complete)
-            for each in bucket.members if sums else ():
+            self._send(bucket, in_place and bucket.is_complete, left_out)
+            for each in bucket.members if sums and not self._has_state else ():
                 sums.pop(each, None)
         for each in late:
             if each not in dense:
@@ -187,22 +209,47 @@ class BackwardSums:
         self._written.clear()
         self._fresh.clear()
         self._outdated.clear()
+        self._exchange.codec.count_sum(_PASSES)
+
+    def _drop_spoiled(
+        self, sums: dict[Parameter, Any], forms: dict[Parameter, str], outdated: set[str]
+    ) -> None:
+        """Drop the sums of gradients that changed after they had left, and their residuals with them."""
+        spoiled = [p for p in forms if p in sums and (p.key in outdated or forms[p] != self._forms[p])]
+        self._exchange.feedback.clear(each.key for each in spoiled)
+        for each in spoiled:
+            del sums[each]
 
     def _fill(self, bucket: _Bucket) -> None:
-        gradients, first = self._gradients, bucket.members[0]
+        gradients, codec, first = self._gradients, self._exchange.codec, bucket.members[0]
         form = self._forms[first]
         plain = gradients.as_they_are(bucket.members, form)
         own = bucket.own = plain or [gradients.read(each, form) for each in bucket.members]
-        if (layout := gradients.layout(own)) != bucket.layout:  # scripts may move or resize their parameters
-            bucket.start = self._exchange.prepare_sum(bucket.name, own, first.priority, bucket.label)
-            bucket.layout, bucket.sizes = layout, gradients.sizes(own)
+        layout, low_rank = gradients.layout(own), codec.next_rank(_PASSES)
+        if (layout, low_rank) != (bucket.layout, bucket.low_rank):  # scripts may move or resize parameters
+            keys = [each.key for each in bucket.members]
+            bucket.residuals = (low_rank and codec.residuals(keys, own)) or []
+            sum_rank = low_rank if bucket.residuals else 0
+            bucket.start = self._exchange.prepare_sum(
+                bucket.name, own, first.priority, bucket.label, sum_rank
+            )
+            bucket.layout, bucket.low_rank, bucket.sizes = layout, low_rank, gradients.sizes(own)
         bucket.addresses = gradients.addresses(own)
         bucket.is_complete = bool(plain) and self._fresh.issuperset(bucket.members)
 
-    def _send(self, bucket: _Bucket, in_place: bool = False) -> None:
+    def _send(self, bucket: _Bucket, in_place: bool = False, left_out: Collection[Parameter] = ()) -> None:
         outs = bucket.averages = [] if in_place else self._gradients.allocate(bucket.layout)
-        addresses = bucket.addresses if in_place else self._gradients.addresses(outs)
-        bucket.sums = bucket.start(bucket.addresses, addresses, bucket.own + outs)
+        inputs = bucket.addresses
+        outputs = inputs if in_place else self._gradients.addresses(outs)
+        if left_out:  # without memory, this rank stands in for a tensor as if it had joined
+            inputs, outputs = (
+                [0 if each in left_out else address for each, address in zip(bucket.members, addresses)]
+                for addresses in (inputs, outputs)
+            )
+        bucket.left_out = left_out
+        bucket.sums = bucket.start(
+            inputs, outputs, self._gradients.addresses(bucket.residuals), bucket.own + outs
+        )
 
     def _collect(self, buckets: Iterable[_Bucket]) -> dict[Parameter, Any]:
         sums: dict[Parameter, Any] = {}
@@ -210,7 +257,10 @@ class BackwardSums:
             for bucket in buckets:
                 assert bucket.sums
                 bucket.sums.wait_on_stream()
-                sums.update(zip(bucket.members, bucket.averages))
+                pairs = zip(bucket.members, bucket.averages)
+                sums.update(
+                    (pair for pair in pairs if pair[0] not in bucket.left_out) if bucket.left_out else pairs
+                )
                 bucket.reset()
         return sums
 

@@ -183,6 +183,8 @@ class FusedUpdates:
             return "the weights would travel as float16, like the gradients"
         if self._exchange.codec.threshold:
             return "its gradients are compressed to 2bit"
+        if self._exchange.codec.low_rank:
+            return "its gradients are compressed by PowerSGD"
         return "its updates need whole tensors" if self._optimizer.needs_whole_tensors() else ""
 
     def _warn(self, reason: str) -> None:

@@ -1,0 +1,13 @@
+"""Runs the suites of PowerSGD. Paddle's is among those of test_paddle.py."""
+
+from support.suites import Suite
+from support.versions import MXNET2, using
+
+FILES = ["test_powersgd.py"]
+SHARDED = {"KVSTORE_HVD_SHARD_OPTIMIZER": 1}
+
+test_three_ranks = Suite(FILES, 3, share=0.5)
+test_two_ranks_that_ask_for_sharding = Suite(FILES, 2, without="stay_fused", share=0, env=SHARDED)
+test_two_hosts = Suite(FILES, hosts=(2, 1), share=0)
+test_one_rank = Suite(FILES, 1, mpi=None, without="disagree|add_nothing", share=0)
+test_mxnet_2 = Suite(FILES, 2, without="Module|stay_fused", share=0, env=using(MXNET2))
