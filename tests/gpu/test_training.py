@@ -10,6 +10,7 @@ test_sharded_with_backward = on_gpu(
 test_layers_and_skips = on_gpu(["test_sync_batch_norm.py", "test_store_devices.py", "test_trainer_skips.py"])
 test_sparse_and_recorded = on_gpu(["test_store_sparse.py", "test_trainer_sparse.py", "test_gradients.py"])
 test_crossed_steps = on_gpu(["test_crossed_steps.py"], 3)
+test_powersgd = on_gpu(["test_powersgd.py"])
 # GPU arrays are sent without a look at their checksums.
 test_first_weights_and_checks = on_gpu(
     ["test_first_weights.py", "test_replica_check.py"], without="sent_once"

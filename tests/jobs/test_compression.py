@@ -11,3 +11,11 @@ test_two_ranks_that_ask_for_sharding = Suite(FILES, 2, without="stay_fused", sha
 test_two_hosts = Suite(FILES, hosts=(2, 1), share=0)
 test_one_rank = Suite(FILES, 1, mpi=None, without="disagree|add_nothing", share=0)
 test_mxnet_2 = Suite(FILES, 2, without="Module|stay_fused", share=0, env=using(MXNET2))
+
+ON_GPUS = ["test_powersgd_on_gpus.py"]
+TWO_BY_TWO = {"hosts": (2, 2), "share": 0, "without": "float16|float64"}
+
+test_stand_in_gpus = Suite(ON_GPUS, 3, share=0.5)
+test_one_stand_in_gpu = Suite(ON_GPUS, 1, mpi=None, without="join", share=0)
+test_stand_in_gpus_in_tiers = Suite(ON_GPUS, env={"HOROVOD_TORUS_ALLREDUCE": 1}, **TWO_BY_TWO)
+test_stand_in_gpus_through_hosts = Suite(ON_GPUS, env={"HOROVOD_HIERARCHICAL_ALLREDUCE": 1}, **TWO_BY_TWO)

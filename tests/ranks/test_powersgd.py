@@ -194,7 +194,9 @@ class Model:
             self.holder.set_optimizer(optimizer)
         elif "Module" in way:
             loss = mx.sym.MakeLoss(mx.sym.sum((self.net(mx.sym.var("data")) - 1) ** 2, axis=1))
-            self.holder = mx.mod.Module(loss, label_names=None, compression_params=compression)
+            self.holder = mx.mod.Module(
+                loss, label_names=None, context=mx.current_context(), compression_params=compression
+            )
             self.holder.bind([("data", inputs_of(0, 0).shape)])
             self.holder.init_params(None, {name: each.data() for name, each in params.items()})
             self.holder.init_optimizer(store, optimizer)

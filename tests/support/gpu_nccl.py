@@ -5,6 +5,7 @@ import collections
 import ctypes
 import functools
 import itertools
+import os
 import threading
 
 import numpy as np
@@ -80,7 +81,7 @@ class RecordingNccl:
         self.functions = c_functions(functions, self._note)
 
     def unique_id(self):
-        return next(self._serials).to_bytes(128, "little")
+        return (os.getpid() << 64 | next(self._serials)).to_bytes(128, "little")
 
     def create(self, seats, use_device):
         assert len({seat.device for seat in seats}) == len(seats), "one group initializes a device twice"

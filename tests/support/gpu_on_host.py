@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from kvstore_hvd._native import Device
-from kvstore_hvd.backends.nccl import device_updates, two_bit
+from kvstore_hvd.backends.nccl import device_updates, powersgd, two_bit
 from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.cuda import SOURCES, kernel_folder, kernel_source
 from kvstore_hvd.control.formulas import Formula
@@ -72,6 +72,7 @@ KERNEL_NAMES = [
     ),
     *(name for dtype in _FLOATS for name in two_bit.kernel_names(DType[dtype], DType.int8)),
     *two_bit.kernel_names(DType.float32, DType.int32),
+    *(name for dtype in _FLOATS for name in powersgd.kernel_names(DType[dtype])),
 ]
 _build_lock = threading.Lock()
 _handles = itertools.count(1000)

@@ -11,8 +11,11 @@ class _OverMpi:
     comm = MPI.COMM_WORLD.Dup()
 
     def offer(self, key, rank, size, value):
-        offers = self.comm.allgather(value)
-        return lambda: offers
+        # The communicators of one tier make their calls together, each under its own key.
+        offers = {
+            place: offer for theirs, place, offer in self.comm.allgather((key, rank, value)) if theirs == key
+        }
+        return lambda: [offers[place] for place in range(size)]
 
 
 CUDA = HostCuda()

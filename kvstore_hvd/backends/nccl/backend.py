@@ -14,7 +14,7 @@ from kvstore_hvd.backends.nccl import exchanges, loading, reductions
 from kvstore_hvd.backends.nccl.api import Nccl
 from kvstore_hvd.backends.nccl.contexts import ContextMaps, RingSet
 from kvstore_hvd.backends.nccl.cuda import Cuda
-from kvstore_hvd.backends.nccl.plan import HostStage, Plan
+from kvstore_hvd.backends.nccl.plan import HostStage, Kernel, Plan
 from kvstore_hvd.backends.nccl.program import compile_plan
 from kvstore_hvd.backends.nccl.set_up import SetUpLimit
 from kvstore_hvd.backends.nccl.staging import HostLink
@@ -115,7 +115,8 @@ class NcclBackend(Backend):
     def _plan(self, batch: Batch, group: Group) -> Plan:
         plan = _PLANNERS[batch.operation.kind](batch, group, self._settings)
         if group.size == plan.copies == 1 and not self._settings.force_exchange:
-            plan.alone, plan.links, plan.stages = True, [], []
+            plan.alone, plan.links = True, []
+            plan.stages = [each for each in plan.stages if isinstance(each, Kernel)]
         return plan
 
     def _connect(self, maps: ContextMaps, group: Group, rings: RingSet, plan: Plan) -> None:

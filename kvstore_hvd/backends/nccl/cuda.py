@@ -16,6 +16,7 @@ SOURCES = (
     *("half.cu", "block_sum.cu"),  # only these two cannot be built for the host
     *("numbers.cu", "pack.cu", "channels.cu", "batch_norm.cu"),
     *("formulas.cu", "update_piece.cu", "update.cu", "two_bit.cu"),
+    *("powersgd_formulas.cu", "powersgd.cu"),
 )
 # In the order of ops/gpu/driver.h.
 _DRIVER = (

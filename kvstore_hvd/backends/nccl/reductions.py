@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,12 @@ from kvstore_hvd.backends import tiers
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.layout import Blocks, add_move, flat_link, starts
-from kvstore_hvd.backends.nccl.plan import Call, HostStage, Link, Places, Plan
+from kvstore_hvd.backends.nccl.plan import Call, HostStage, Kernel, Link, Places, Plan, Step
+from kvstore_hvd.backends.nccl.powersgd import add_factors
 from kvstore_hvd.backends.nccl.two_bit import Coded, add_codes
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.formulas import shard_of
+from kvstore_hvd.control.low_rank import as_matrix
 from kvstore_hvd.control.operation import DType, Reduction, TensorSpec, share_of_rows
 from kvstore_hvd.settings import Hierarchy, Settings
 
@@ -37,21 +39,53 @@ class _Section(NamedTuple):
     def combine(self, nbytes: int) -> tuple[int, DType, Reduction]:
         return nbytes // self.wire.itemsize, self.wire, self.combiner
 
+    def without(self, indices: Container[int]) -> _Section:
+        kept = [place for place, index in enumerate(self.indices) if index not in indices]
+        tensors = [self.tensors[place] for place in kept]
+        return self._replace(indices=self.indices[kept], tensors=tensors, counts=self.counts[kept])
+
 
 def plan_allreduce(batch: Batch, group: Group, settings: Settings) -> Plan:
-    links = _links(batch, group, settings)
-    copies = batch.operation.copies
-    plan = Plan(len(links) == 1 and _is_lone(batch), links, copies)
-    steps = tiers.steps(len(links))
-    stages: list[list[Call]] = [[] for _ in steps]
-    shards = math.prod(link.size(copies) for link in links[:-1])
+    links, operation = _links(batch, group, settings), batch.operation
+    plan = Plan(len(links) == 1 and _is_lone(batch), links, operation.copies)
+    shards = math.prod(link.size(plan.copies) for link in links[:-1])
+    multiple = shards * tiers.SHARD_ALIGNMENT if len(links) > 1 else 1
+    sums: list[tuple[Blocks, _Section]] = []
+    between: list[Kernel] = []
+    later_sums = []
     for section in _sections(batch, group):
-        multiple = shards * tiers.SHARD_ALIGNMENT if len(links) > 1 else 1
-        if threshold := batch.operation.threshold_for(section.tensors[0].dtype):
-            blocks = _code_whole(plan, section, multiple, threshold)
-        else:
+        dtype = section.tensors[0].dtype
+        if threshold := operation.threshold_for(dtype):
+            sums.append((_code_whole(plan, section, multiple, threshold), section))
+            continue
+        shapes = zip(section.indices, (as_matrix(each, operation.low_rank) for each in section.tensors))
+        if matrices := {index: matrix for index, matrix in shapes if matrix}:
+            scales = float(operation.prescale), operation.postscale / batch.divisor
+            factors = add_factors(plan, matrices, dtype, scales, multiple)
+            of_factors = section._replace(pack=Cast(factors.dtype, factors.dtype))
+            sums.append((factors.p, of_factors))
+            between += factors.between
+            later_sums.append((factors.q, of_factors))
+            section = section.without(matrices)
+        if section.tensors:
             blocks = _pack_whole(plan, section, multiple)
             add_move(plan.unpacks, section.unpack, section.indices, 0, blocks.offsets, section.counts)
+            sums.append((blocks, section))
+    is_staged = len(links) > 1 and settings.hierarchy is Hierarchy.HOST_STAGED
+    plan.stages = _summing_stages(plan, sums, group, is_staged)
+    if later_sums:
+        plan.stages += [*between, *_summing_stages(plan, later_sums, group, is_staged)]
+    plan.links, plan.may_update = links[:1] if is_staged else links, plan.copies == 1
+    return plan
+
+
+def _summing_stages(
+    plan: Plan, sums: list[tuple[Blocks, _Section]], group: Group, is_staged: bool
+) -> list[Step]:
+    """An allreduce of each part of the buffer, through the tiers of the plan's links."""
+    links, copies, steps = plan.links, plan.copies, tiers.steps(len(plan.links))
+    stages: list[list[Call]] = [[] for _ in steps]
+    for blocks, section in sums:
         for slot in range(copies if blocks.nbytes else 0):
             # What this device holds on entering each tier: an offset and a size.
             held = [(blocks.start, blocks.nbytes)]
@@ -60,10 +94,7 @@ def plan_allreduce(batch: Batch, group: Group, settings: Settings) -> Plan:
                 held.append((held[-1][0] + link.rank(group.position, slot, copies) * shard, shard))
             for stage, (step, tier) in zip(stages, steps):
                 stage.append(_step_call(step, links[tier], held[tier : tier + 2], section, slot))
-    plan.stages, plan.may_update = [*stages], copies == 1
-    if len(links) > 1 and settings.hierarchy is Hierarchy.HOST_STAGED:
-        plan.stages[1], plan.links = HostStage(links[1].peers, stages[1]), links[:1]
-    return plan
+    return [stages[0], HostStage(links[1].peers, stages[1]), *stages[2:]] if is_staged else [*stages]
 
 
 def plan_reduce(batch: Batch, group: Group, settings: Settings) -> Plan:
@@ -124,7 +155,8 @@ def plan_update(batch: Batch, group: Group, settings: Settings) -> Plan:
 
 
 def _is_lone(batch: Batch) -> bool:
-    return len(batch.entries) == len(batch.entries[0].tensors) == 1 and not batch.operation.threshold
+    is_coded = batch.operation.threshold or batch.operation.low_rank
+    return len(batch.entries) == len(batch.entries[0].tensors) == 1 and not is_coded
 
 
 def _links(batch: Batch, group: Group, settings: Settings) -> list[Link]:
