@@ -50,14 +50,16 @@ inline void sleep_for(double seconds) {
 }
 
 // For what cannot wake us: a short spin, then sleeps that grow with the wait up to a millisecond.
+// For what `is_imminent`, it only yields during the first millisecond.
 template <class Condition>
-void poll_until(Condition holds) {
+void poll_until(Condition holds, bool is_imminent = false) {
   constexpr double kSpin = 50e-6, kLongestSleep = 1e-3;
   if (holds()) return;
   const double start = now();
   while (!holds()) {
     const double waited = now() - start;
     if (waited < kSpin) relax();
+    else if (is_imminent && waited < kLongestSleep) sched_yield();
     else sleep_for(std::min(waited / 16, kLongestSleep));
   }
 }

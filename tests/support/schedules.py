@@ -1,4 +1,4 @@
-"""Runs the native schedules of all ranks on paper. A send waits for its receive, as a long one does in MPI."""
+"""Runs all ranks' native schedules on paper. A send waits for its receive, as a long one does in MPI."""
 
 import math
 from collections import defaultdict, deque
