@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
+from kvstore_hvd.backends.eager_limit import UNCUT
 from kvstore_hvd.backends.mpi import subcommunicator
 from kvstore_hvd.control.names import mask_of
 
@@ -14,11 +15,17 @@ Peers = tuple[int, ...]  # positions in a group, which are its communicator's ra
 
 class Group:
     def __init__(
-        self, set_id: int, comm: MPI.Intracomm, ranks: Sequence[int], host_of: Sequence[int]
+        self,
+        set_id: int,
+        comm: MPI.Intracomm,
+        ranks: Sequence[int],
+        host_of: Sequence[int],
+        message_bytes: int = UNCUT,
     ) -> None:
         """`ranks` are the members' global ranks, ascending; `host_of` has a number for each global rank."""
         self.id = set_id
         self.comm = comm
+        self.message_bytes = message_bytes
         self._host_of = host_of
         self.ranks = tuple(ranks)
         self.mask = mask_of(ranks)
@@ -45,4 +52,4 @@ class Group:
 
     def subgroup(self, set_id: int, ranks: tuple[int, ...]) -> Group:
         """A process set of these ranks of the whole job. Only they call this."""
-        return Group(set_id, self.subcommunicator(ranks), ranks, self._host_of)
+        return Group(set_id, self.subcommunicator(ranks), ranks, self._host_of, self.message_bytes)

@@ -39,7 +39,11 @@ class HostPlanner:
     def __init__(
         self, group: Group, settings: Settings, pipeline: Pipeline, shared: SharedWindows | None
     ) -> None:
-        self._group, self._shared, self._routes = group, shared, Routes(group.comm, pipeline)
+        self._group, self._shared, self._routes = (
+            group,
+            shared,
+            Routes(group.comm, pipeline, group.message_bytes),
+        )
         sized = settings.hierarchy is Hierarchy.DDL
         self._flat, by_host = self._route(flat_tiers(group)), self._route(host_tiers(group))
         self.tiered = self._route(sized_tiers(group, settings.ddl_tiers)) if sized else by_host

@@ -10,7 +10,6 @@ from mpi4py import MPI
 from kvstore_hvd._native import Pipeline, Route, Window
 from kvstore_hvd.backends.tiers import Tier
 
-_MESSAGE_BYTES = 2**30
 # A piece stays in the cache. It grows with the job, so that the halves of its halves are still large.
 _SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 512 * 1024, 2 * 2**20
 _BYTES_FOR_EACH_PEER = 64 * 1024
@@ -25,8 +24,8 @@ def piece_bytes(peers: int) -> int:
 class Routes:
     """Makes the routes of one communicator. They send point to point, so only one thread may use them."""
 
-    def __init__(self, comm: MPI.Intracomm, pipeline: Pipeline) -> None:
-        self._comm, self._pipeline = comm, pipeline
+    def __init__(self, comm: MPI.Intracomm, pipeline: Pipeline, message_bytes: int) -> None:
+        self._comm, self._pipeline, self._message_bytes = comm, pipeline, message_bytes
         self._tags = itertools.count(_TAGS_OF_A_ROUTE, _TAGS_OF_A_ROUTE)
 
     def through_mpi(self, tiers: Sequence[Tier]) -> Route:
@@ -38,7 +37,7 @@ class Routes:
 
     def _make(self, tiers: Sequence[Tier], summands: int, windows: Sequence[Window], owners: int) -> Route:
         rank, size = self._comm.rank, self._comm.size
-        link = self._comm.handle, next(self._tags), _MESSAGE_BYTES
+        link = self._comm.handle, next(self._tags), self._message_bytes
         native = [(tier.peers, tier.peers.index(rank), tier.owners, tier.most_peers) for tier in tiers]
         # Ranks that own no share have no peers in the last tier, but must cut the same pieces.
         piece = piece_bytes(tiers[-1].most_peers if tiers else 1)

@@ -24,7 +24,7 @@ class ControlPlane:
         self._levels = [world.subcommunicator(peers) for peers in levels if len(peers) > 1]
 
         self._comm = duplicate(world.comm)
-        routes = Routes(self._comm, Pipeline())
+        routes = Routes(self._comm, Pipeline(), world.message_bytes)
         tiers = tiers_by_host(world, 1) if has_leaders else flat_tiers(world)
         self.route: Route | None = None  # of the rounds
         if windows is not None and (has_leaders or len(world.hosts) == 1):

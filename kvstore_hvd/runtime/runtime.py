@@ -16,7 +16,7 @@ from typing import Any
 from mpi4py import MPI
 
 from kvstore_hvd import _native, log
-from kvstore_hvd.backends import mpi
+from kvstore_hvd.backends import eager_limit, mpi
 from kvstore_hvd.backends.cores import update_threads
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.control.names import GLOBAL_SET, process_set_of
@@ -46,7 +46,8 @@ class Runtime:
         self.rank, self.size = comm.rank, comm.size
         log.configure(self.rank, settings.log_level, settings.log_hide_time)
         host_of = topology.discover_hosts(comm)
-        self.world = Group(GLOBAL_SET, comm, range(self.size), host_of)
+        message_bytes = eager_limit.message_bytes(comm, host_of)
+        self.world = Group(GLOBAL_SET, comm, range(self.size), host_of, message_bytes)
         ledger.forget_operator_errors()
         self._counters: dict[object, Iterator[int]] = defaultdict(itertools.count)
 
@@ -61,13 +62,15 @@ class Runtime:
 
         # SyncBatchNorm exchanges in the middle of a pass, so it must never queue behind gradients.
         side_settings = dataclasses.replace(settings, fixed_payload=0, autotune=False, cycle_time_ms=0.0)
-        side_world = Group(GLOBAL_SET, mpi.duplicate(comm), range(self.size), host_of)
+        side_world = Group(GLOBAL_SET, mpi.duplicate(comm), range(self.size), host_of, message_bytes)
         self.main = Coordinator(self.world, settings, self.timeline, self.spaces)
         self.side = Coordinator(side_world, side_settings, self.timeline, self.spaces)
         self.coordinators = (self.main, self.side)
         self.summary = summary.Summary(self.main.queue)
         if self.rank == 0:
             logger.info("The job has %d ranks. Route of CPU arrays: %s.", self.size, self.main.route)
+            if message_bytes != eager_limit.UNCUT:
+                logger.info("Messages between hosts have at most %d KiB.", message_bytes // 1024)
         self.fatal_report = FatalReport(self.mail, self.timeline, self.coordinators)
         self.watchdog = Watchdog(settings, self.mail, self.timeline, self.coordinators, self.fatal_report)
         core = settings.thread_affinity[self.world.local_position] if settings.thread_affinity else None

@@ -4,8 +4,10 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.hosts import Hosts
-from support.jobs import run_hvdrun
+from support.jobs import run_hvdrun, run_job
 from support.sample import LONG
 from support.suites import Suite
 
@@ -45,3 +47,16 @@ def test_hvdrun_trains_across_hosts_with_a_fixed_payload():
     assert len(set(digests)) == 1
     assert "does not fit" not in job.output
     assert not job.leftovers
+
+
+@pytest.mark.parametrize(
+    ("limit_kib", "expected"),
+    [(128, ["124"]), pytest.param(8, [], marks=LONG), pytest.param(1024, [], marks=LONG)],
+)
+def test_messages_between_hosts_are_cut_to_the_transports_eager_limit(limit_kib, expected):
+    script = "import kvstore_hvd as hvd, numpy as np; hvd.init(); own = np.arange(10**6) + hvd.rank(); "
+    script += "assert (hvd.allreduce(own, op=hvd.Sum) == 2 * np.arange(10**6) + 1).all()"
+    env = {"OMPI_MCA_btl_tcp_eager_limit": 1024 * limit_kib, "OMPI_MCA_btl_tcp_max_send_size": 2**21}
+    job = run_job(["-c", script], hosts=(1, 1), mpi="openmpi", env={**env, "HOROVOD_LOG_LEVEL": "info"})
+    assert job.status == 0, job.output
+    assert re.findall(r"have at most (\d+) KiB", job.output) == expected

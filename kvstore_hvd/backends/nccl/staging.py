@@ -32,7 +32,8 @@ class HostLink:
         """All members make this together. Its communicator is its own because another thread uses it."""
         self._cuda, self._on_error = cuda, on_error
         self._comm = mpi.duplicate(group.comm)
-        self._route = Routes(self._comm, Pipeline()).through_mpi([Tier(peers, len(peers), len(peers))])
+        routes = Routes(self._comm, Pipeline(), group.message_bytes)
+        self._route = routes.through_mpi([Tier(peers, len(peers), len(peers))])
         self._functions: list[Any] = []
 
     def function_for(self, rings: Sequence[Sequence[Context]]) -> int:
