@@ -60,6 +60,7 @@ def parse_options() -> argparse.Namespace:
     add("--effort", type=float, default=1, help="multiplies the time that each cell is measured for")
     add("--burst-kib", type=int, default=throttle.burst_kib, help="the size of the throttle's token bucket")
     add("--queue-ms", type=float, default=throttle.queue_ms, help="the longest wait in the throttle's queue")
+    add("--congestion", help="TCP's congestion control, such as cubic or bbr; by default the machine's")
     add("--deadline", type=float, default=15, help="seconds for a series of steps; twice that for a start")
     add("--limit", type=float, default=3600, help="seconds after which the run ends with what it has")
     add("--output", type=Path, default=Path("build/bench/hosts.json"))
@@ -139,11 +140,11 @@ class Benchmark:
     def _run_job(
         self, contender: Contender, shape: Shape, planned: Iterable[Cell], where: dict[str, Any]
     ) -> None:
-        began, job = time.monotonic(), dict(where)
+        began, job, options = time.monotonic(), dict(where), self._options
         try:
-            with start_remote(contender, shape, self._options.deadline, self._end) as remote:
+            with start_remote(contender, shape, options.congestion, options.deadline, self._end) as remote:
                 job |= {"start_seconds": time.monotonic() - began, "ranks": remote.ask("describe")}
-                meter = Meter(remote, contender.side, shape, self._options)
+                meter = Meter(remote, contender.side, shape, options)
                 for cell in planned:
                     where = {**where, **cell._asdict()}
                     self._run_cell(meter, cell, where)

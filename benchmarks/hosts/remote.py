@@ -76,14 +76,18 @@ def cores_for(shape: Shape) -> list[list[int]] | None:
 
 
 @contextlib.contextmanager
-def start_remote(contender: Contender, shape: Shape, patience: float, end: float) -> Iterator[Remote]:
+def start_remote(
+    contender: Contender, shape: Shape, congestion: str | None, patience: float, end: float
+) -> Iterator[Remote]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm"))
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(os.path.join(folder, "socket"))
         listener.listen()
         slots = [shape.ranks_each] * shape.hosts
-        hosts = stack.enter_context(Hosts(slots, "namespaces", cores=cores_for(shape), mtu=_MTU))
+        hosts = stack.enter_context(
+            Hosts(slots, "namespaces", cores=cores_for(shape), mtu=_MTU, congestion=congestion)
+        )
         script = Path(__file__).resolve().with_name("rank.py")
         job = stack.enter_context(start_script(contender, script, contender.side, folder, hosts=hosts))
         remote = Remote(job, patience, end)

@@ -85,12 +85,13 @@ class Hosts:
     enter   what goes before a launcher's command line, so that it can reach the hosts
     env     what goes into the launcher's environment
 
-    `cores` has, for each host, the cores that its processes may use. `mtu` is that of the namespaces' links.
+    `cores` has, for each host, the cores that its processes may use. `mtu` is that of the namespaces' links,
+    and `congestion` their TCP's congestion control, if not the machine's.
     """
 
-    def __init__(self, slots, mode=None, *, cores=None, mtu=1500):
+    def __init__(self, slots, mode=None, *, cores=None, mtu=1500, congestion=None):
         self.slots = tuple(slots)
-        self._cores, self._mtu = cores, mtu
+        self._cores, self._mtu, self._congestion = cores, mtu, congestion
         self.mode = mode or ("namespaces" if namespaces_work() else "loopback")
         assert self.mode in MODES, f"mode is {mode!r}, not one of {MODES}"
         subnet = _SUBNET if self.mode == "namespaces" else "127.0.0"
@@ -166,6 +167,8 @@ class Hosts:
                 f"link set dev port{index} mtu {self._mtu} master net0 up",
             )
             host.ip(address(name), *up)
+            if self._congestion:  # a namespace's sysctl takes only some of them
+                host.ip(f"route replace {_SUBNET}.0/24 dev net0 congctl {self._congestion}")
         self.enter = switch.enter
 
     def _prepare_loopback(self):
