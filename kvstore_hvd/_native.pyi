@@ -199,8 +199,6 @@ _Recipe = Sequence[tuple[int, int, int, float, float, int] | tuple[int, int, int
 class Pipeline:
     """The pieces that one thread has on the network."""
 
-    def busy_seconds(self) -> float: ...
-
 @final
 class Route:
     """The way through host memory among the members of a process set; see ops/host/route.h."""
@@ -330,6 +328,8 @@ class Queue:
     def end_step(self) -> None: ...
     def waited(self) -> float:
         """Summed over the steps: the seconds from the last tensor's being ready to the last one's release."""
+    def busy_seconds(self) -> float:
+        """For how long any batch has been running."""
     def wake(self) -> None: ...
     def close(self, reason: str, /) -> None:
         """Refuse further uses, with this message, except from the coordinator's thread."""

@@ -13,7 +13,7 @@ OURS, HOROVOD, GLOO, MPI = "ours", "horovod", "gloo", "mpi"
 PEERS = (HOROVOD, GLOO, MPI)
 COMPRESSIONS = ("none", "fp16", "2bit", "powersgd")
 FUSION_THRESHOLDS = (0, 128 * 2**20, 2 * 2**20)  # the likeliest winner last
-SWEEP_KIB = (4, 16, 64, 256, 1024, 4096, 16384, 32768)
+SWEEP_KIB = (4, 16, 64, 256, 1024, 4096, 16384)
 RESNET_BYTES = 4 * sum(map(math.prod, EXCHANGES["resnet"].shapes))
 SLOW_GBITS = 5  # below which a step is too dear to try much
 
@@ -47,7 +47,7 @@ class Work(NamedTuple):
 WORKS = {
     "small": Work("2 4 8 16", (0,), peers=(HOROVOD, MPI)),
     "resnet": Work("2 4 8 2x4 4x2", (0, 10, 1), COMPRESSIONS[:3], PEERS),
-    "sweep": Work("2 4 8 16", (0, 10, 1)),
+    "sweep": Work("2 4 8 16", (0, 1)),
     "train": Work("4", (1,), COMPRESSIONS, (HOROVOD,)),
     "overlap": Work("2", (0,)),  # it chooses its own rate
 }

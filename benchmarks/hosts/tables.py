@@ -16,7 +16,7 @@ from report import milliseconds, table
 Record = Mapping[str, Any]
 
 
-def _link(rate: float) -> str:
+def link_name(rate: float) -> str:
     return f"{rate:g} Gbit/s" if rate else "unthrottled"
 
 
@@ -30,7 +30,7 @@ def describe(where: Record) -> str:
     if "work" not in where:
         return text + where["side"]
     fusion = "" if where["fusion"] is None else f", fusing {where['fusion'] >> 20} MiB"
-    return f"{text}{_label(where)}{fusion}, {where['work']}, {_link(where['rate'])}"
+    return f"{text}{_label(where)}{fusion}, {where['work']}, {link_name(where['rate'])}"
 
 
 class Turns:
@@ -89,7 +89,7 @@ def _ratios(results: Results, cell: Turns) -> Iterable[tuple[str, str]]:
     work, rate, compression = (cell.first[field] for field in ("work", "rate", "compression"))
     peers = {side: peer.seconds for side in PEERS for peer in results.beside(cell, side=side)}
     if work == "resnet" and compression == "none":
-        name = f"ResNet-50, {_link(rate)}"
+        name = f"ResNet-50, {link_name(rate)}"
         if peers:
             yield f"{name}: the best peer over ours", f"{min(peers.values()) / cell.seconds:.2f}x"
         if rate:
@@ -97,13 +97,16 @@ def _ratios(results: Results, cell: Turns) -> Iterable[tuple[str, str]]:
             yield f"{name}: share of a core", f"{cell.median('core'):.0%}"
     elif work == "resnet":
         for plain in results.beside(cell, side=cell.first["side"], compression="none"):
-            yield f"ResNet-50, {_link(rate)}: none over {compression}", f"{plain.seconds / cell.seconds:.2f}x"
+            yield (
+                f"ResNet-50, {link_name(rate)}: none over {compression}",
+                f"{plain.seconds / cell.seconds:.2f}x",
+            )
             saved = plain.median("wire_bytes") / cell.median("wire_bytes")
             yield f"bytes saved by {compression}", f"{saved:.1f}x"
     elif work == "small" and MPI in peers:
-        yield f"one 4 KiB sum, {_link(rate)}: over blocking MPI", f"{cell.seconds / peers[MPI]:.1f}"
+        yield f"one 4 KiB sum, {link_name(rate)}: over blocking MPI", f"{cell.seconds / peers[MPI]:.1f}"
     elif work == "train" and HOROVOD in peers:
-        name = f"ResNet-18 step, {_link(rate)}: Horovod with fp16 over {compression}"
+        name = f"ResNet-18 step, {link_name(rate)}: Horovod with fp16 over {compression}"
         yield name, f"{peers[HOROVOD] / cell.seconds:.2f}x"
     elif work == "overlap":
         parts = zip(*map(cell.all, ("seconds", "compute", "exchange")))
@@ -126,7 +129,7 @@ def tables(run: Mapping[str, Any]) -> str:
     results = Results(run["cells"])
 
     def row(record: Record) -> str:
-        return f"{_link(record['rate'])}: {_label(record)}"
+        return f"{link_name(record['rate'])}: {_label(record)}"
 
     def sweep_row(record: Record) -> str:
         return f"{row(record)}, {record['size'] >> 10} KiB"

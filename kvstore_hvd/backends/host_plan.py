@@ -17,7 +17,7 @@ from kvstore_hvd.settings import Hierarchy, Settings
 
 # Between two slices of a long batch the ranks hold a round. On one host it costs a few percent of a slice.
 _HOST_SLICE_BYTES = 16 * 2**20
-_PIECES_IN_A_SLICE = 4
+_PIECES_IN_A_SLICE = 8
 _NO_ROOT = 0, False, False
 
 

@@ -36,7 +36,6 @@ class Coordinator:
             self.queue.set_idle_spin(_IDLE_SPIN_SECONDS)
         host = HostBackend(settings)
         windows = host.open(world)
-        self.pipeline = host.pipeline
         self.route = _describe_route(world, bool(windows))
         self._plane = ControlPlane(world, windows, settings.two_stage_loop)
         self._replays = Replays()

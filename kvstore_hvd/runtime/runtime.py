@@ -66,7 +66,7 @@ class Runtime:
         self.main = Coordinator(self.world, settings, self.timeline, self.spaces)
         self.side = Coordinator(side_world, side_settings, self.timeline, self.spaces)
         self.coordinators = (self.main, self.side)
-        self.summary = summary.Summary(self.main.queue)
+        self.summary = summary.Summary(self.main.queue, has_link=len(self.world.hosts) > 1)
         if self.rank == 0:
             logger.info("The job has %d ranks. Route of CPU arrays: %s.", self.size, self.main.route)
             if message_bytes != eager_limit.UNCUT:

@@ -21,8 +21,8 @@ class Codec:
     terms: tuple[Term, ...] = ()  # what all ranks' codecs must share
     threshold, low_rank = 0.0, 0  # see Operation
 
-    def __init__(self, half_on_wire: bool = False) -> None:
-        self.half_on_wire = half_on_wire
+    def __init__(self, name: str = "none") -> None:
+        self.name, self.half_on_wire = name, name == "fp16"
 
     def residuals(self, keys: Sequence[object], gradients: Sequence[Any]) -> list[Any] | None:
         """For `Communicator.push`. None if these gradients need none."""
@@ -54,7 +54,7 @@ class _TwoBit(Codec):
     def __init__(self, threshold: float, arrays: Arrays, feedback: Feedback) -> None:
         if not 0 < threshold < math.inf:
             raise ValueError(f"The threshold of 2bit compression must be above 0, not {threshold}.")
-        super().__init__()
+        super().__init__("2bit")
         self.threshold, self._arrays, self._feedback = threshold, arrays, feedback
         self.terms = (Term("threshold of 2bit compression", repr(threshold)),)
 
@@ -70,7 +70,7 @@ class _PowerSgd(Codec):
     """The back end computes and sums the factors. This gives it the residuals, and tells when to start."""
 
     def __init__(self, settings: PowerSgd, arrays: Arrays, feedback: Feedback) -> None:
-        super().__init__()
+        super().__init__("powersgd")
         self.low_rank, self._start_step = settings.rank, settings.start_step
         self._arrays, self._feedback = arrays, feedback
         value = f"rank={settings.rank}, start_step={settings.start_step}"
@@ -108,7 +108,7 @@ class _ScriptsOwn(Codec):
                 f"compression is {compressor!r}. Give Compression.none, Compression.fp16, "
                 "Compression.powersgd(rank=4), or a class with compress() and decompress()."
             )
-        super().__init__()
+        super().__init__("custom")
         self._compressor, self._arrays = compressor, arrays
 
     def applies_to(self, gradient: Any) -> bool:
@@ -134,7 +134,7 @@ def codec_for(compressor: Any, arrays: Arrays, feedback: Feedback) -> Codec:
         return _ScriptsOwn(compressor, arrays)
     if isinstance(compressor, PowerSgd):
         return _PowerSgd(compressor, arrays, feedback)
-    return Codec(half_on_wire=compressor is Compression.fp16)
+    return Codec("fp16" if compressor is Compression.fp16 else "none")
 
 
 def codec_of(params: Mapping[str, Any], present: Codec, arrays: Arrays, feedback: Feedback) -> Codec:
@@ -152,5 +152,5 @@ def codec_of(params: Mapping[str, Any], present: Codec, arrays: Arrays, feedback
     elif kind == "powersgd":
         codec = _PowerSgd(PowerSgd(**settings), arrays, feedback)
     else:
-        return Codec(half_on_wire=kind == "fp16")
+        return Codec(kind)
     return present if present.terms == codec.terms else codec

@@ -87,10 +87,12 @@ class Exchange(Listener):
     def compress_as(self, params: Mapping[str, Any]) -> None:
         """By MXNet's compression parameters."""
         self._use(codec_of(params, self.codec, self.arrays, self.feedback))
+        self.communicator.runtime.summary.compression = self.codec.name
 
     def compress_with(self, compressor: Any) -> None:
         """By Horovod's `compression` argument."""
         self._use(codec_for(compressor, self.arrays, self.feedback))
+        self.communicator.runtime.summary.compression = self.codec.name
 
     def join_note(self) -> Any:
         return dict(self.feedback.counts)

@@ -46,9 +46,8 @@ inline void combine_range(T* output, const void* const* inputs, int input_count,
     if (input_count == 2 && scale.divisor == 1) {
       const T *a = static_cast<const T*>(inputs[0]), *b = static_cast<const T*>(inputs[1]);
       const T factor = T(scale.factor);
-#pragma GCC ivdep
-      for (size_t i = begin; i < end; ++i) output[i] = (a[i] + b[i]) * factor;
-      return;
+      output += begin, a += begin, b += begin;
+      return streaming(end - begin, [=](size_t i) { output[i] = (a[i] + b[i]) * factor; }, a, b);
     }
   }
   constexpr size_t kBlock = 512;
@@ -56,10 +55,10 @@ inline void combine_range(T* output, const void* const* inputs, int input_count,
   for (; begin < end; begin += kBlock) {
     const size_t count = std::min(kBlock, end - begin);
     const T* first = static_cast<const T*>(inputs[0]) + begin;
-    for (size_t i = 0; i < count; ++i) partial[i] = W(first[i]);
+    streaming(count, [&](size_t i) { partial[i] = W(first[i]); }, first);
     for (int source = 1; source < input_count; ++source) {
       const T* next = static_cast<const T*>(inputs[source]) + begin;
-      for (size_t i = 0; i < count; ++i) op(partial[i], W(next[i]));
+      streaming(count, [&](size_t i) { op(partial[i], W(next[i])); }, next);
     }
     if (scale.factor != 1 || scale.divisor != 1) {
       for (size_t i = 0; i < count; ++i) partial[i] = finished(partial[i], scale);
@@ -115,7 +114,10 @@ template <class Out, class In>
 HVD_AVX2 void convert_avx2(Out* output, const In* input, size_t count, double factor) {
   size_t done = 0;
   if constexpr (kHasLoad8<Out> && kHasLoad8<In>) {
-    for (; done + 8 <= count; done += 8) store8(output + done, load8(input + done) * float(factor));
+    for (; done + 16 <= count; done += 16) {
+      fetch_ahead(input + done), fetch_ahead(output + done);
+      for (size_t i = done; i < done + 16; i += 8) store8(output + i, load8(input + i) * float(factor));
+    }
   }
   convert_range(output, input, done, count, factor);
 }

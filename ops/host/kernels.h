@@ -28,6 +28,25 @@ void with_simd(Loops loops) {
   loops();
 }
 
+// The hardware stops fetching ahead at the end of each page. The address may lie beyond the array.
+inline void fetch_ahead(const void* at) { __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + 4096)); }
+
+// Calls body(i) for each i below `count`, and fetches `arrays` ahead. No call may depend on another's stores.
+template <class Body, class... Element>
+void streaming(size_t count, Body body, const Element*... arrays) {
+  constexpr size_t kBlock = 64, kLine = 64;
+  const auto fetch = [](const auto* block) {
+    for (size_t at = 0; at < kBlock; at += kLine / sizeof *block) fetch_ahead(block + at);
+  };
+  size_t done = 0;
+  for (; done + kBlock <= count; done += kBlock) {
+    (fetch(arrays + done), ...);
+#pragma GCC ivdep
+    for (size_t i = 0; i < kBlock; ++i) body(done + i);
+  }
+  for (; done < count; ++done) body(done);
+}
+
 // Applied after combining: multiply, then divide. Integers truncate toward zero.
 struct Scale {
   double factor = 1;

@@ -3,11 +3,14 @@
 namespace hvd {
 namespace {
 
-constexpr size_t kPiecesInFlight = 8;
-// MPI cannot wake a thread. A rank that sleeps for a small share of the time that a piece takes loses nothing, as
-// other pieces fill the link meanwhile. Shorter sleeps than this would overshoot, so it yields instead.
-constexpr double kNapShareOfAge = 1.0 / 32, kShortestNap = 100e-6, kLongestNap = 1e-3;
-constexpr double kLoneSpin = 500e-6;
+// More would fall out of the cache, and one piece's short messages would queue behind the others' long ones.
+constexpr size_t kPiecesInFlight = 4;
+// MPI cannot wake a thread, so a rank that waits naps. Each step of a piece may be late by a nap, which other pieces
+// make up for while that is a small share of the piece's age. Where only short naps fit, the link is so fast that
+// they cost speed, and the rank yields instead.
+constexpr double kNapsShareOfAge = 0.4, kShortestNap = 500e-6, kLongestNap = 2e-3;
+// A lone piece has no others to fill the link, and may be waiting for a rank that is late.
+constexpr double kLoneNapShareOfAge = 1.0 / 32, kLoneSpin = 1500e-6;
 
 }  // namespace
 
@@ -101,8 +104,6 @@ bool Pipeline::end_oldest() {
   }
   flow.end(passage.piece);
   watch_.lap(piece.order.phases->unpack);
-  const double time = now();
-  busy_seconds_ = busy_seconds_ + time - std::max(piece.started_at, std::exchange(ended_at_, time));
   oldest_ = (oldest_ + 1) % pieces_.size();
   --active_;
   if (const auto then = std::exchange(piece.order.then, nullptr)) then();
@@ -120,9 +121,10 @@ void Pipeline::rest(Pipeline* beside) {
 }
 
 double Pipeline::nap_seconds() {
-  const double age = now() - at(0).started_at, seconds = std::min(age * kNapShareOfAge, kLongestNap);
-  const bool is_lone = active_ == 1 && waiting_.empty();
-  return seconds >= kShortestNap || (is_lone && age > kLoneSpin) ? seconds : 0;
+  const double age = now() - at(0).started_at;
+  if (active_ == 1 && waiting_.empty()) return age > kLoneSpin ? std::min(age * kLoneNapShareOfAge, kLongestNap / 2) : 0;
+  const double seconds = age * kNapsShareOfAge / double(std::max<size_t>(at(0).order.passage.schedule->steps.size(), 2));
+  return seconds >= kShortestNap ? std::min(seconds, kLongestNap) : 0;
 }
 
 Window::Arrival Pipeline::awaited() {

@@ -35,9 +35,6 @@ class Pipeline {
   void run_until(const std::function<bool()>& holds, Pipeline* beside = nullptr);
   void drain(Pipeline* beside = nullptr) { run_until([] { return false; }, beside); }
 
-  // Any thread: for how long it has had pieces.
-  double busy_seconds() const { return busy_seconds_; }
-
  private:
   struct Order {
     const Flow* flow;
@@ -70,8 +67,6 @@ class Pipeline {
   size_t oldest_ = 0, active_ = 0;
   HostStage summing_, gathering_;  // of the newest piece, and of the oldest
   Stopwatch watch_;
-  double ended_at_ = 0;
-  std::atomic<double> busy_seconds_{0};
 };
 
 }  // namespace hvd

@@ -76,23 +76,24 @@ class TwoBit final : public Flow {
     // Values below this cannot round a residual up to infinity, so that need not be read.
     const Real harmless = std::is_same_v<T, Half> ? 8 : 0x1p100;
     int found = 0;
-    for (size_t i = 0; i < count; ++i) found |= !(std::abs(Real(input[i])) < harmless);
+    streaming(count, [&](size_t i) { found |= !(std::abs(Real(input[i])) < harmless); }, input);
     if (!std::exchange(found, 0)) return false;
     for (size_t i = 0; i < count; ++i) found |= total_of(residual[i], input[i]) * 0 != 0;
     return found;
   }
 
-  static void encode(const T* input, T* __restrict residual, Code* __restrict codes, size_t count, Real bound) {
-    for (size_t i = 0; i < count; ++i) {
+  static void encode(const T* input, T* residual, Code* codes, size_t count, Real bound) {
+    const auto one = [=](size_t i) {
       const Real total = total_of(residual[i], input[i]);
       const int code = int(total >= bound) - int(total <= -bound);
       residual[i] = T(total - Real(code) * bound);
       codes[i] = Code(code + 1);
-    }
+    };
+    streaming(count, one, input, residual);
   }
 
-  static void decode(const Code* codes, T* __restrict output, size_t count, int zero, Real worth) {
-    for (size_t i = 0; i < count; ++i) output[i] = T(Real(int(codes[i]) - zero) * worth);
+  static void decode(const Code* codes, T* output, size_t count, int zero, Real worth) {
+    streaming(count, [=](size_t i) { output[i] = T(Real(int(codes[i]) - zero) * worth); }, output);
   }
 
   // Only their lengths are used.

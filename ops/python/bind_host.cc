@@ -139,9 +139,7 @@ PyMethodDef methods[] = {{"bytes_needed", guarded<bytes_needed>, METH_VARARGS | 
 namespace pipeline {
 PyObject* create(PyObject*, PyObject*) { return Class<Pipeline>::wrap(std::make_shared<Pipeline>()); }
 
-PyObject* busy_seconds(PyObject* self, PyObject*) { return PyFloat_FromDouble(Class<Pipeline>::get(self)->busy_seconds()); }
-
-PyMethodDef methods[] = {HVD_METHOD(busy_seconds), {}};
+PyMethodDef methods[] = {{}};
 }  // namespace pipeline
 
 Root root_of(PyObject* tuple) {

@@ -245,6 +245,8 @@ PyObject* end_step(PyObject* self, PyObject*) {
   return none();
 }
 
+PyObject* busy_seconds(PyObject* self, PyObject*) { return PyFloat_FromDouble(of(self).busy_seconds()); }
+
 PyObject* waited(PyObject* self, PyObject*) { return PyFloat_FromDouble(of(self).waited()); }
 
 PyObject* wake(PyObject* self, PyObject*) {
@@ -265,7 +267,8 @@ PyMethodDef methods[] = {HVD_METHOD(push),         HVD_METHOD(push_tracked),  HV
                          HVD_METHOD(longest_wait), HVD_METHOD(await_drained), HVD_METHOD(set_batching),
                          HVD_METHOD(wake),         HVD_METHOD(close),         HVD_METHOD(running_for),
                          HVD_METHOD(set_gpu_spin), HVD_METHOD(gpu_spin),        HVD_METHOD(set_idle_spin),
-                         HVD_METHOD(end_step),     HVD_METHOD(waited),        {}};
+                         HVD_METHOD(end_step),     HVD_METHOD(waited),        HVD_METHOD(busy_seconds),
+                         {}};
 }  // namespace queue
 
 }  // namespace

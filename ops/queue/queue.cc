@@ -229,8 +229,7 @@ std::vector<std::shared_ptr<Use>> Queue::take(const std::vector<int32_t>& bits) 
   for (const int32_t bit : bits) {
     uses.push_back(pop(size_t(bit) < by_bit_.size() ? by_bit_[bit] : nullptr, Head::kOffered));
   }
-  moved_at_ = now();
-  running_ += uses.size();
+  count_running(uses.size());
   return uses;
 }
 
@@ -242,13 +241,22 @@ std::vector<std::shared_ptr<Use>> Queue::take(const std::vector<std::string>& na
     const auto found = slots_.find(name);
     uses.push_back(pop(found == slots_.end() ? nullptr : &found->second, Head::kRequested));
   }
-  moved_at_ = now();
-  running_ += uses.size();
+  count_running(uses.size());
   return uses;
 }
 
+void Queue::count_running(size_t uses) {
+  moved_at_ = now();
+  if (running_.fetch_add(uses) == 0) busy_since_ = moved_at_;
+}
+
+double Queue::busy_seconds() {
+  Lock lock(mutex_);
+  return busy_seconds_ + (running_ ? now() - busy_since_ : 0);
+}
+
 void Queue::finished(size_t uses) {
-  running_ -= uses;
+  if (Lock lock(mutex_); uses && (running_ -= uses) == 0) busy_seconds_ += now() - busy_since_;
   pending_ -= uses;
   g_pending -= uses;
 }

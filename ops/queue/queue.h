@@ -73,6 +73,7 @@ class Queue {
   static size_t pending_in_process();
   std::vector<Outstanding> outstanding();
   double longest_wait();
+  double busy_seconds();  // with uses running
   double running_for() const { return running_ ? now() - moved_at_ : 0; }
 
   // The coordinator's thread.
@@ -98,6 +99,7 @@ class Queue {
 
  private:
   void stir();
+  void count_running(size_t uses);
   void spin_for_news(std::unique_lock<std::mutex>& lock, double until);
   bool joins_bucket(Slot& slot);
   void make_due(Slot& slot);
@@ -115,6 +117,7 @@ class Queue {
   std::vector<Miss> misses_;
   std::atomic<size_t> pending_{0}, running_{0};  // running: taken and not finished
   std::atomic<double> moved_at_{0};              // when uses were last taken
+  double busy_since_ = 0, busy_seconds_ = 0;
   std::string closed_;
   std::thread::id coordinator_;
   bool woken_ = false, new_offers_ = false;

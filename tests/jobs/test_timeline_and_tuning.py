@@ -6,7 +6,8 @@ import re
 import signal
 import sys
 
-from support.jobs import run_hvdrun, start_job
+from support.jobs import run_hvdrun, run_job, start_job
+from support.sample import LONG
 from support.suites import Suite
 from support.timelines import read_timeline
 
@@ -66,3 +67,14 @@ def test_the_summary_names_the_route_the_slowest_rank_and_why_an_update_is_not_f
         assert len(re.findall(line, job.output, re.MULTILINE)) == 1, job.output
     shares = [json.loads(text)["waiting_share"] for text in re.findall(r"stats (.*)", job.output)]
     assert len(shares) == 2 and 0 <= min(shares) < max(shares) <= 1
+    assert "link between hosts" not in job.output
+
+
+@LONG
+def test_between_hosts_the_summary_gives_the_links_share():
+    script = SLOW_ON_RANK_1.replace('"horovod"', '"horovod", compression_params={"type": "fp16"}')
+    job = run_job(["-c", script], hosts=(1, 1), env={"KVSTORE_HVD_SUMMARY": 1})
+    assert job.status == 0, job.output
+    assert len(re.findall(r"link between hosts: in use \d+% of the time", job.output)) == 1, job.output
+    stats = list(map(json.loads, re.findall(r"stats (.*)", job.output)))
+    assert [(0 < each["link_share"] < 1, each["compression"]) for each in stats] == [(True, "fp16")] * 2

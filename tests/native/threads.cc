@@ -2,7 +2,6 @@
 // and all share one window. Callers submit in their own orders, and every sum is checked.
 #include <cstdio>
 #include <cstdlib>
-#include <numeric>
 #include <random>
 #include <thread>
 
@@ -89,11 +88,12 @@ void coordinate(const std::shared_ptr<Queue>& queue, Cycle& cycle, const std::sh
 void run_rank(char* memory, int rank, int size) {
   const auto queue = std::make_shared<Queue>();
   const auto window = std::make_shared<Window>(memory, kSlotBytes, rank, size, 10e-6);
-  std::vector<int> peers(size);
-  std::iota(peers.begin(), peers.end(), 0);
-  const Tier host{window, 0, peers, size_t(rank), size_t(size)};
-  const auto route = std::make_shared<Route>(std::vector{host}, std::vector{std::pair{Step::kAllreduce, size_t(0)}}, 0, 0);
-  Cycle cycle(queue, std::make_shared<Replays>(), {{window, 0}});
+  const auto route_of = [&](const std::shared_ptr<Pipeline>& pipeline) {
+    return std::make_shared<Route>(Route::Network{pipeline, {}, {}, 0, {size_t(size), size_t(size)}}, Route::Host{{window}, size_t(size)});
+  };
+  const auto pipeline = std::make_shared<Pipeline>();
+  const auto route = route_of(pipeline);
+  Cycle cycle(queue, std::make_shared<Replays>(), pipeline, route_of(std::make_shared<Pipeline>()));
   queue->set_batching(200e-6, 1 << 20);
 
   std::atomic<bool> ended{false};
@@ -101,7 +101,7 @@ void run_rank(char* memory, int rank, int size) {
   for (int caller = 0; caller < kCallers; ++caller) threads.emplace_back(call, std::ref(*queue), caller, rank, size);
   threads.emplace_back([&] {  // the watchdog
     for (; !ended; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-      queue->outstanding(), queue->longest_wait(), queue->running_for(), queue->wake(), cycle.lateness();
+      queue->outstanding(), queue->longest_wait(), queue->running_for(), queue->busy_seconds(), queue->wake(), cycle.lateness();
     }
   });
   coordinate(queue, cycle, route);

@@ -14,7 +14,6 @@ from support.sums import KIB, assert_sum, check_sums, values
 
 RANKS = range(4)
 PAIRS = [(0, 1), (2, 3)]
-ONE_BY_ONE = [(rank,) for rank in RANKS]
 
 ONE_STAGE = {"HOROVOD_TWO_STAGE_LOOP": 0}
 TORUS = {"HOROVOD_TORUS_ALLREDUCE": 1}
@@ -29,8 +28,8 @@ MODES = {
     "mode 1": (TORUS | {"HOROVOD_ALLREDUCE_MODE": 1, "KVSTORE_HVD_SHARED_MEMORY": 0}, None, ""),
     "hierarchical": (HIERARCHICAL | {"HOROVOD_FIXED_PAYLOAD": 1}, None, "HOROVOD_FIXED_PAYLOAD=1 does not"),
     "ddl": (DDL | {"HOROVOD_TWO_STAGE_LOOP": 1, "HOROVOD_FUSION_THRESHOLD": 1000}, PAIRS, ""),
-    "invalid": ({"HOROVOD_ALLREDUCE_MODE": 2}, ONE_BY_ONE, "HOROVOD_ALLREDUCE_MODE=2 is neither"),
-    "conflicting": (TORUS | HIERARCHICAL | ONE_STAGE, ONE_BY_ONE, "conflict"),
+    "invalid": ({"HOROVOD_ALLREDUCE_MODE": 2}, PAIRS, "HOROVOD_ALLREDUCE_MODE=2 is neither"),
+    "conflicting": (TORUS | HIERARCHICAL | ONE_STAGE, PAIRS, "conflict"),
 }
 
 
