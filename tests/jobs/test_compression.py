@@ -1,4 +1,4 @@
-"""Runs the suites of PowerSGD. Paddle's is among those of test_paddle.py."""
+"""Runs the suites of PowerSGD and 2bit. Paddle's is among those of test_paddle.py."""
 
 from support.suites import Suite
 from support.versions import MXNET2, using
@@ -12,7 +12,15 @@ test_two_hosts = Suite(FILES, hosts=(2, 1), share=0)
 test_one_rank = Suite(FILES, 1, mpi=None, without="disagree|add_nothing", share=0)
 test_mxnet_2 = Suite(FILES, 2, without="Module|stay_fused", share=0, env=using(MXNET2))
 
-ON_GPUS = ["test_powersgd_on_gpus.py"]
+HOSTS, MPI_ALONE = ["test_compression_between_hosts.py"], {"KVSTORE_HVD_SHARED_MEMORY": 0}
+
+test_three_uneven_hosts = Suite(HOSTS, hosts=(2, 1, 2), mpi="openmpi", share=0.3)
+test_four_hosts = Suite(HOSTS, hosts=(1, 1, 1, 1), share=0)
+test_even_hosts = Suite(HOSTS, hosts=(2, 2, 2), share=0)
+test_uneven_hosts_by_mpi_alone = Suite(HOSTS, hosts=(3, 2), env=MPI_ALONE, share=0)
+test_two_blocks_of_ranks = Suite(HOSTS, 9, env=MPI_ALONE, mpi="openmpi", share=0)
+
+ON_GPUS = ["test_compression_on_gpus.py"]
 TWO_BY_TWO = {"hosts": (2, 2), "share": 0, "without": "float16|float64"}
 
 test_stand_in_gpus = Suite(ON_GPUS, 3, share=0.5)

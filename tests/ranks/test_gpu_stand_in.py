@@ -3,7 +3,6 @@
 The engine, the queue and the kernels' source are real. CUDA is host memory, and NCCL's data travels on MPI.
 """
 
-import math
 from array import array
 
 import mxnet as mx
@@ -138,24 +137,10 @@ def test_2bit(ranks, dtype):
     assert kernels == ["find_overflows", "encode_pieces", "decode_pieces", "update_pieces"]
 
 
-def test_2bit_with_the_wide_codes_of_128_ranks(ranks, monkeypatch):
-    wire_dtype = Operation.wire_dtype
-    monkeypatch.setattr(Operation, "wire_dtype", lambda self, dtype, _: wire_dtype(self, dtype, 128))
-    inputs = np.random.default_rng(0).uniform(-1, 1, (SIZE, 5001)).astype("float32")
-    for wrap in (mx.nd.array, as_ndarray):
-        value, residual = [wrap(inputs[RANK].copy())], [wrap(np.zeros(5001, "float32"))]
-        ranks.push("wide", Operation(Kind.ALLREDUCE, threshold=0.5).encode(), 0, value, value, None, residual)
-        np.testing.assert_array_equal(reader_of(*value)(), np.trunc(2 * inputs).sum(0) / 2)
-    assert "decode_pieces<float32, int32>" in [call[2] for call in CUDA.log if call[0] == "kernel"]
-
-
-def test_2bit_passes_an_overflow_on_and_stands_in_after_a_join(ranks):
-    values, residuals = np.full((2, 3000), 0.7, "float32"), np.zeros((2, 3000), "float32")
-    if RANK:
-        values[0, 2500] = math.inf if RANK == 1 else 0.7
-        arrays, kept = list(map(as_ndarray, values)), list(map(as_ndarray, residuals))
-        ranks.push("overflow", SUM._replace(threshold=0.5).encode(), 0, arrays, arrays, None, kept)
-        mx.nd.waitall()
-        assert np.isnan(values[0]).all() and (values[1] == 0.25 * (SIZE - 1)).all()
-        np.testing.assert_allclose(residuals, np.repeat([[0.2 * (RANK != 1)], [0.2]], 3000, 1), 1e-6)
-    hvd.join()
+def test_2bit_travels_in_the_bits_that_its_sums_need(ranks):
+    values, residuals = ([as_ndarray(np.zeros(21_000, "float32"))] for _ in range(2))
+    CUDA.log.clear()
+    ranks.push("narrow", SUM._replace(threshold=0.5).encode(), 0, values, values, None, residuals)
+    mx.nd.waitall()
+    # Three ranks' sums need three bits. One word tells of overflows, and one is padding.
+    assert [call[3:5] for call in CUDA.log if call[0] == "allreduce"] == [(21_000 // 21 + 2, DType.int64)]

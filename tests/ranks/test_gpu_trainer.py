@@ -10,6 +10,7 @@ from support.training import RANK, SIZE, WORLD, assert_replicas
 hvd.init()
 SHAPES = [(1,), (7, 5), (2049,), (300, 33)]
 COMPRESSIONS = {"plain": None, "fp16": {"type": "fp16"}, "2bit": {"type": "2bit", "threshold": 0.5}}
+COMPRESSIONS["powersgd"] = {"type": "powersgd", "rank": 2, "start_step": 1}
 
 
 class Model:
@@ -39,7 +40,7 @@ class Model:
 @pytest.mark.parametrize("compression", COMPRESSIONS.values(), ids=COMPRESSIONS)
 def test_weights_and_statistics_equal_the_cpus(compression):
     on_gpu, on_cpu = (Model(context, compression).train(range(5)) for context in (mx.gpu(), mx.cpu()))
-    assert_replicas(on_gpu, on_cpu, 1e-6)
+    assert_replicas(on_gpu, on_cpu, 2e-3 if compression == COMPRESSIONS["powersgd"] else 1e-6)
     draws = [np.random.RandomState([4, rank]).randint(-9, 10, 9) for rank in range(SIZE)]
     assert on_gpu[-1].tolist() == sum(draws).tolist()
 

@@ -70,8 +70,7 @@ KERNEL_NAMES = [
         for dtype in _FLOATS
         for name in device_updates.kernel_names(each, DType[dtype])
     ),
-    *(name for dtype in _FLOATS for name in two_bit.kernel_names(DType[dtype], DType.int8)),
-    *two_bit.kernel_names(DType.float32, DType.int32),
+    *(name for dtype in _FLOATS for name in two_bit.kernel_names(DType[dtype])),
     *(name for dtype in _FLOATS for name in powersgd.kernel_names(DType[dtype])),
 ]
 _build_lock = threading.Lock()

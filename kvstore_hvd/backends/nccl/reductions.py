@@ -14,7 +14,7 @@ from kvstore_hvd.backends.nccl.casts import Cast
 from kvstore_hvd.backends.nccl.layout import Blocks, add_move, flat_link, starts
 from kvstore_hvd.backends.nccl.plan import Call, HostStage, Kernel, Link, Places, Plan, Step
 from kvstore_hvd.backends.nccl.powersgd import add_factors
-from kvstore_hvd.backends.nccl.two_bit import Coded, add_codes
+from kvstore_hvd.backends.nccl.two_bit import WORD, Coded, add_codes
 from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.formulas import shard_of
 from kvstore_hvd.control.low_rank import as_matrix
@@ -56,7 +56,10 @@ def plan_allreduce(batch: Batch, group: Group, settings: Settings) -> Plan:
     for section in _sections(batch, group):
         dtype = section.tensors[0].dtype
         if threshold := operation.threshold_for(dtype):
-            sums.append((_code_whole(plan, section, multiple, threshold), section))
+            worth = threshold * operation.prescale * operation.postscale / batch.divisor
+            coded = Coded(dtype, threshold, worth, section.indices, section.counts)
+            words = add_codes(plan, coded, group.size * plan.copies, multiple)
+            sums.append((words, section._replace(pack=Cast(WORD, WORD))))
             continue
         shapes = zip(section.indices, (as_matrix(each, operation.low_rank) for each in section.tensors))
         if matrices := {index: matrix for index, matrix in shapes if matrix}:
@@ -175,14 +178,6 @@ def _links(batch: Batch, group: Group, settings: Settings) -> list[Link]:
 def _pack_whole(plan: Plan, section: _Section, multiple: int) -> Blocks:
     blocks = Blocks(plan, section.counts[None] * section.wire.itemsize, multiple)
     add_move(plan.packs, section.pack, section.indices, 0, blocks.offsets, section.counts)
-    return blocks
-
-
-def _code_whole(plan: Plan, section: _Section, multiple: int, threshold: float) -> Blocks:
-    blocks = Blocks(plan, (section.counts[None] + 1) * section.wire.itemsize, multiple)
-    worth = threshold * section.pack.scale * section.unpack.scale / section.unpack.divisor
-    types, places = (section.pack.source, section.wire), (section.indices, blocks.offsets[0], section.counts)
-    add_codes(plan, Coded(*types, threshold, worth, *places))
     return blocks
 
 

@@ -1,4 +1,4 @@
-"""PowerSGD on the NCCL back end, against NumPy.
+"""PowerSGD and 2bit on the NCCL back end, against NumPy.
 
 With TEST_ON_CUPY the arrays are on a real GPU. Otherwise CUDA is host memory, where the kernels run.
 """
@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
+from kvstore_hvd.backends.nccl import two_bit
 from kvstore_hvd.control.low_rank import as_matrix
 from kvstore_hvd.control.operation import DType, Kind, Operation, Reduction, TensorSpec
 from support.gpu_arrays import as_ndarray
 from support.powersgd import Reference, gradient
 from support.training import RANK, SIZE, assert_replicas
+from support.two_bit import TwoBitReference
 
 ON_CUPY = bool(os.environ.get("TEST_ON_CUPY"))
 SHAPES = [(9,), (37, 5, 3, 3), (150, 259), (6, 6), (4200, 20), (3, 500)]
@@ -55,6 +57,8 @@ class Bucket:
         self._operation = Operation(Kind.ALLREDUCE, grouped=True, low_rank=rank, **fields).encode()
         matrices = [as_matrix(TensorSpec(DType[dtype], shape), rank) for shape, dtype in layouts]
         self.residuals = [each and OnGpu(np.zeros(each.residual_shape, each.dtype.name)) for each in matrices]
+        if "threshold" in fields:
+            self.residuals = [OnGpu(np.zeros(*each)) for each in layouts]
 
     def sum(self, values, in_place=True):
         inputs = list(map(OnGpu, values))
@@ -116,3 +120,26 @@ def test_a_rank_that_has_joined_adds_nothing_and_then_goes_on():
         for pair in zip(bucket.sum([each[RANK] for each in given]), expected) if RANK in ranks else ():
             np.testing.assert_allclose(*pair, atol=2e-3)
         hvd.join()
+
+
+@pytest.mark.parametrize("summands", [SIZE, 7, 128, 40_000], ids=["own", "7", "128", "40000"])
+def test_2bit_in_the_digits_of_so_many_ranks(summands, monkeypatch):
+    bits = two_bit.bits_for(summands)
+    monkeypatch.setattr(two_bit, "bits_for", lambda _: bits)
+    full = 256 * (64 // bits)  # the word that tells of an overflow then has a block to itself
+    layouts = [((size,), dtype) for size in (1, 64, full, full + 1, 20_011) for dtype in TOLERANCES]
+    bucket, reference = Bucket(layouts, 0, threshold=0.3), TwoBitReference(0.3)
+    for step, shift in enumerate((0, 9, 0, -30)):  # a shift gives all ranks the same code
+        given = [[gradient(shape, step, n, dtype) + shift for n in range(SIZE)] for shape, dtype in layouts]
+        for key, result in enumerate(bucket.sum([each[RANK] for each in given], in_place=step % 2)):
+            np.testing.assert_array_equal(result, reference.sum(key, given[key]))
+
+
+def test_2bit_passes_an_overflow_on_and_stands_in_after_a_join():
+    bucket, values = Bucket([((9000,), "float32")] * 2, 0, threshold=0.5), np.full((2, 9000), 0.75, "float32")
+    values[0, 8500] = math.inf if RANK == 1 else 0.75
+    if RANK:
+        spoiled, spared = bucket.sum(list(values))
+        assert np.isnan(spoiled).all() and (spared == 0.5 * (SIZE - 1)).all()
+        assert [set(each.read()) for each in bucket.residuals] == [{0.25 * (RANK != 1)}, {0.25}]
+    hvd.join()

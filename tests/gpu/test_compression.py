@@ -1,4 +1,4 @@
-"""PowerSGD on real NCCL ranks that share one GPU."""
+"""PowerSGD and 2bit on real NCCL ranks that share one GPU."""
 
 from support.gpu_jobs import SHARING_A_GPU, gpu_mpi
 from support.suites import Suite
@@ -6,7 +6,7 @@ from support.suites import Suite
 
 def on_cupy(ranks, without=None, **env):
     variables = {**SHARING_A_GPU, "TEST_ON_CUPY": 1, **env}
-    return Suite(["test_powersgd_on_gpus.py"], ranks, without=without, mpi=gpu_mpi(), env=variables)
+    return Suite(["test_compression_on_gpus.py"], ranks, without=without, mpi=gpu_mpi(), env=variables)
 
 
 test_alone = on_cupy(1, without="join")
