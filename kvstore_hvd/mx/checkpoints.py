@@ -360,19 +360,33 @@ class _Store(_Thing):
     def _values(self) -> dict[str, Any]:
         return {repr(key): value for key, value in self._store.stored.values.items()}
 
+    def _only_sums(self) -> bool:
+        """The script updates by itself, so compression has the only state."""
+        return self._store.stored.updater is None and not self._store.stored.has_owner
+
     def describe(self) -> dict[str, Any]:
+        if self._only_sums():
+            return {"the optimizer": "none"}
         return self._optimizer.describe() | {f"key {key}": _layout(v) for key, v in self._values().items()}
 
     def snapshot(self) -> dict[str, Chunks]:
+        if self._only_sums():
+            return {"json": [json.dumps({"sums": self._store.exchange.feedback.counts}).encode()]}
         return {"params": params_file(self._values()), **self._optimizer.snapshot()}
 
     def own_snapshot(self) -> Chunks:
+        if self._only_sums():
+            return params_file(self._store.exchange.feedback.residuals)
         return self._optimizer.own_snapshot()
 
     def read(self, files: Files) -> Any:
+        if self._only_sums():
+            return json.load(files["json"])["sums"]
         return read_params(files["params"]), _Optimizer.read(files)
 
     def restore(self, content: Any, own: Stored | None) -> Finish:
+        if self._only_sums():
+            return functools.partial(self._store.exchange.feedback.restore, copy.deepcopy(own or {}), content)
         for key, value in self._values().items():
             content[0][key].fill([value])
         return self._optimizer.restore(content[1], own)

@@ -288,6 +288,26 @@ def test_a_resumed_run_equals_an_unbroken_one(way, tmp_path):
     assert_replicas(model.train(range(4, 6)), unbroken, 0)
 
 
+@pytest.mark.parametrize("compression", [{"type": "powersgd", "start_step": 2}, {"type": "2bit"}], ids=str)
+def test_a_store_without_an_optimizer_resumes_too(compression, tmp_path):
+    def sums(steps, folder=None):
+        (store := mx.kv.create("horovod")).set_gradient_compression(compression)
+        if checkpoint := folder and hvd.Checkpoint(folder, store):
+            checkpoint.restore()
+        results = [summed(store, "w", gradient((32, 40), step, RANK)) for step in steps]
+        if checkpoint:
+            checkpoint.save()
+            checkpoint.wait()
+        return results
+
+    folder = WORLD.bcast(tmp_path)
+    resumed = [each for steps in ([0], [1, 2], [3, 4]) for each in sums(steps, folder)]
+    assert_replicas(resumed, sums(range(5)), 0)
+    (store := store_with()).set_optimizer(mx.optimizer.SGD())
+    with pytest.raises(Exception, match="the optimizer is none there"):
+        hvd.Checkpoint(folder, store).restore()
+
+
 def test_a_run_may_resume_at_another_rank_of_the_factors(tmp_path):
     folder, first, second = WORLD.bcast(tmp_path), Model("store", rank=1), Model("store")
     second.train(range(2))

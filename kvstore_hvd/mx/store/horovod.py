@@ -169,7 +169,10 @@ class Horovod(mx.kv.KVStore):
     _barrier = barrier
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
-        """{'type': 'fp16'}, or {'type': '2bit', 'threshold': t}. It applies to dense floating-point sums."""
+        """For dense floating-point sums.
+
+        {'type': 'fp16'}, {'type': '2bit', 'threshold': t} or {'type': 'powersgd', 'rank': r, 'start_step': n}
+        """
         self.exchange.compress_as(compression_params)
         self.compression = dict(compression_params)
 
