@@ -46,6 +46,10 @@ def zero(tensor: Any) -> None:
     tensor.zero_()
 
 
+def scale(tensor: Any, factor: float) -> None:
+    tensor.scale_(factor)
+
+
 def beside(tensor: Any, other: Any) -> Any:
     return (
         tensor if describe(tensor)[1] == describe(other)[1] else paddle.to_tensor(tensor, place=other.place)

@@ -90,17 +90,33 @@ def wrap_set_value(after: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def after_skipped_steps(callback: Callable[[], None]) -> None:
-    """Calls it whenever a scaler with a dynamic scale takes note of an overflow."""
-    original = paddle.amp.AmpScaler._update
+def watch_scalers(on_step: Callable[[Any, Any], None], on_change: Callable[[Any, bool, float], None]) -> None:
+    """`on_step` is told of a scaler and an optimizer before they step.
+
+    `on_change` is told of a scaler, whether it has skipped a step, and by what factor its scale has grown.
+    """
+
+    def stepping(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            on_step(self, optimizer)
+            result = original(self, optimizer, *args, **kwargs)
+            if self._enable and self._cache_found_inf:
+                on_change(self, True, 1.0)
+            return result
+
+        return step
+
+    base, original = paddle.amp.AmpScaler, paddle.amp.AmpScaler._update
 
     @functools.wraps(original)
     def update(self: Any) -> None:
         original(self)
-        if self._enable and self._cache_found_inf:
-            callback()
+        if self._enable and not self._cache_found_inf and self._incr_count == 0:
+            on_change(self, False, self._incr_ratio)
 
-    paddle.amp.AmpScaler._update = update
+    base._update, base.minimize = update, stepping(base.minimize)
+    paddle.amp.GradScaler.step = stepping(paddle.amp.GradScaler.step)
 
 
 def track_instances(*classes: type) -> Mapping[int, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from kvstore_hvd.paddle import compat
 from kvstore_hvd.paddle.arrays import ARRAYS
@@ -13,6 +13,7 @@ from kvstore_hvd.training.feedback import Feedback
 
 _in_use: WeakKeyDictionary[Any, Feedback] = WeakKeyDictionary()  # by the layer's newest wrapper
 _restored: WeakKeyDictionary[Any, Feedback] = WeakKeyDictionary()  # before the layer was wrapped
+_optimizers: WeakKeyDictionary[Any, WeakSet[Any]] = WeakKeyDictionary()  # by scaler
 
 
 def attach(layer: Any, exchange: Exchange) -> None:
@@ -22,13 +23,19 @@ def attach(layer: Any, exchange: Exchange) -> None:
     _in_use.pop(layer, None)
     if exchange.codec.low_rank:
         _in_use[layer] = exchange.feedback
-        compat.after_skipped_steps(_clear_all)
+        compat.watch_scalers(_note_scaler, _follow_scaler)
 
 
-def _clear_all() -> None:
-    """What was left over has the loss scale that the scaler is giving up. A scaler names no model."""
-    for feedback in _in_use.values():
-        feedback.clear()
+def _note_scaler(scaler: Any, optimizer: Any) -> None:
+    """A scaler names no model, but the optimizers that it steps do."""
+    _optimizers.setdefault(scaler, WeakSet()).add(optimizer)
+
+
+def _follow_scaler(scaler: Any, overflowed: bool, factor: float) -> None:
+    weights = {id(weight) for each in _optimizers.get(scaler, ()) for weight in compat.parameters_of(each)}
+    for layer, feedback in list(_in_use.items()):
+        if not weights.isdisjoint(map(id, layer.parameters())):
+            feedback.follow_loss_scale(overflowed, factor)
 
 
 def within(layer: Any) -> dict[str, Feedback]:

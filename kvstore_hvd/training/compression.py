@@ -94,11 +94,7 @@ class _PowerSgd(Codec):
         return rank
 
     def follow_loss_scale(self, overflowed: bool, factor: float) -> None:
-        if overflowed:  # the matrices that stayed finite hold parts of a step that is skipped
-            self._feedback.clear()
-        elif factor != 1:
-            for residual in self._feedback.residuals.values():
-                self._arrays.scale(residual, factor)
+        self._feedback.follow_loss_scale(overflowed, factor)
 
 
 class _ScriptsOwn(Codec):

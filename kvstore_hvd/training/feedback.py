@@ -36,6 +36,14 @@ class Feedback:
         for name in self.residuals if keys is None else self.residuals.keys() & map(repr, keys):
             self._arrays.zero(self.residuals[name])
 
+    def follow_loss_scale(self, overflowed: bool, factor: float) -> None:
+        """As `Codec.follow_loss_scale`."""
+        if overflowed:  # the matrices that stayed finite hold parts of a step that is skipped
+            self.clear()
+        elif factor != 1:
+            for residual in self.residuals.values():
+                self._arrays.scale(residual, factor)
+
     def restore(self, residuals: Mapping[str, Any], counts: Mapping[str, int]) -> None:
         """Take a checkpoint's. Arrays that exist are overwritten, as buckets refer to them."""
         arrays = self._arrays

@@ -150,16 +150,27 @@ def test_compression_starts_while_a_rank_has_joined():
     assert_close(model, alone(build, plain_backward, ranks, 2), 1e-4)
 
 
-def test_the_scaler_skips_an_overflow_and_drops_what_was_left_over_at_the_old_scale():
-    model = wrapped(seeded(build, RANK), 0)
-    optimizer, scaler = momentum(model.parameters()), working_scaler(decr_every_n_nan_or_inf=1)
+@pytest.mark.parametrize("way", ["step", "minimize", "a fixed scale"])
+def test_residuals_follow_their_own_scaler_and_drop_a_step_that_it_skips(way):
+    model, other = (wrapped(seeded(build, RANK), 0) for _ in range(2))
+    optimizer, others_optimizer = momentum(model.parameters()), momentum(other.parameters())
+    scaler = working_scaler(
+        decr_every_n_nan_or_inf=1, incr_every_n_steps=1, use_dynamic_loss_scaling=way != "a fixed scale"
+    )
     factors = [1, 1, math.inf if RANK == SIZE - 1 else 1, 1, 1]
     model._layers.middle.weight.register_hook(lambda gradient: gradient * factors.pop(0))
     for step in range(5):
-        scaler.scale(mean_square(model, RANK, step)).backward()
-        scaler.step(optimizer)
-        scaler.update()
+        with paddle.amp.auto_cast():  # without it, a dynamic scaler switches itself off
+            loss = scaler.scale(mean_square(model, RANK, step))
+        loss.backward()
+        if way == "minimize":
+            scaler.minimize(optimizer, loss)
+        else:
+            scaler.step(optimizer)
+            scaler.update()
         optimizer.clear_grad()
+        train(other, optimizer=others_optimizer, steps=[step])
+    assert_close(other, alone(build, plain_backward, dict.fromkeys(range(5), range(SIZE)), 0), 1e-4)
     assert_identical(model)
     assert_close(model, alone(build, plain_backward, dict.fromkeys([0, 1, 3, 4], range(SIZE)), 0, 3), 1e-4)
 
