@@ -11,7 +11,7 @@ from works import EXCHANGES
 
 OURS, HOROVOD, GLOO, MPI = "ours", "horovod", "gloo", "mpi"
 PEERS = (HOROVOD, GLOO, MPI)
-COMPRESSIONS = ("none", "fp16", "2bit", "powersgd")
+COMPRESSIONS = ("none", "fp16", "2bit", "powersgd", "powersgd-8")
 FUSION_THRESHOLDS = (0, 128 * 2**20, 2 * 2**20)  # the likeliest winner last
 SWEEP_KIB = (4, 16, 64, 256, 1024, 4096, 16384)
 RESNET_BYTES = 4 * sum(map(math.prod, EXCHANGES["resnet"].shapes))

@@ -20,6 +20,7 @@ _COMPRESSION_PARAMS = {
     "fp16": {"type": "fp16"},
     "2bit": {"type": "2bit", "threshold": 1.0},
     "powersgd": {"type": "powersgd", "rank": 4, "start_step": _WARM_UP - 2},
+    "powersgd-8": {"type": "powersgd", "rank": 8, "start_step": _WARM_UP - 2},
 }
 _NETS = {"train": "resnet18", "overlap": "throttled"}
 
