@@ -25,11 +25,16 @@ COMPRESSIONS: dict[str, dict[str, Any]] = {
     "none": {"type": "none"},
     "fp16": {"type": "fp16"},
     "2bit": {"type": "2bit", "threshold": 0.5},
+    "2bit-2": {"type": "2bit", "threshold": 2},
     "powersgd": {"type": "powersgd", "rank": 4},
     "powersgd-1": {"type": "powersgd", "rank": 1},
     "powersgd-8": {"type": "powersgd", "rank": 8},
 }
-OPTIMIZERS = {"adam": {"learning_rate": 0.003}, "sgd": {"learning_rate": 0.05, "momentum": 0.9}}
+OPTIMIZERS = {
+    "sgd": ("sgd", {"learning_rate": 0.2}),
+    "momentum": ("sgd", {"learning_rate": 0.05, "momentum": 0.9}),
+    "adam": ("adam", {"learning_rate": 0.003}),
+}
 BATCH = 64  # over all ranks
 STEPS_BETWEEN_TESTS = 5
 WARM_UP_STEPS = 15
@@ -74,10 +79,9 @@ def train(options: argparse.Namespace, optimizer: str, rate: float, compression:
     net.initialize(mx.init.Xavier(magnitude=6))
     net.hybridize()
     schedule = mx.lr_scheduler.CosineScheduler(options.steps, rate, warmup_steps=WARM_UP_STEPS)
-    settings = {**OPTIMIZERS[optimizer], "learning_rate": rate, "wd": 5e-4, "lr_scheduler": schedule}
-    trainer = mx.gluon.Trainer(
-        net.collect_params(), optimizer, settings, "horovod", COMPRESSIONS[compression]
-    )
+    name, settings = OPTIMIZERS[optimizer]
+    settings = {**settings, "learning_rate": rate, "wd": 5e-4, "lr_scheduler": schedule}
+    trainer = mx.gluon.Trainer(net.collect_params(), name, settings, "horovod", COMPRESSIONS[compression])
     random, epochs = np.random.RandomState(seed), math.ceil(options.steps * BATCH / len(labels))
     order, reached = np.concatenate([random.permutation(len(labels)) for _ in range(epochs)]), math.inf
     for step in range(1, options.steps + 1):
@@ -98,7 +102,7 @@ def row_of(name: str, runs: list[Run]) -> str:
     accuracies, steps = [100 * each.accuracy for each in runs], [each.steps for each in runs]
     return (
         f"| {name} | {statistics.mean(accuracies):.1f}% | {min(accuracies):.1f} to {max(accuracies):.1f} "
-        f"| {statistics.mean(steps):.3g} | {min(steps):g} to {max(steps):g} |"
+        f"| {statistics.mean(steps):.0f} | {min(steps):g} to {max(steps):g} |"
     )
 
 
@@ -127,7 +131,7 @@ def main() -> None:
     titles = f"mean accuracy | range | mean steps to {options.target:.0%} | range"
     say(f"| optimizer | compression | {titles} |\n{'|---' * 6}|")
     for optimizer in options.optimizers:
-        rates = options.learning_rates or [OPTIMIZERS[optimizer]["learning_rate"]]
+        rates = options.learning_rates or [OPTIMIZERS[optimizer][1]["learning_rate"]]
         for rate, compression in itertools.product(rates, options.compressions):
             runs = []
             for seed in options.seeds:
