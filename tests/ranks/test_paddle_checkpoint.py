@@ -1,5 +1,6 @@
 """hvd.Checkpoint on Paddle's layers, optimizers and scalers."""
 
+import pickle
 import signal
 import tarfile
 from pathlib import Path
@@ -188,7 +189,12 @@ def test_format_1_goes_on_as_it_did(folder):
         with tarfile.open(Path(__file__).parents[1] / "fixtures" / "checkpoints-1.tar.gz") as archive:
             archive.extractall(folder, filter="data")
     resumed = Run(folder / "Paddle", seed=10)
-    resumed.train(range(resumed.checkpoint.restore()["step"], 6))
+    step, tensors = resumed.checkpoint.restore()["step"], resumed.model.state_dict()
+    own = pickle.loads((folder / "Paddle" / "checkpoint-000001" / f"0-net.rank{RANK}.own").read_bytes())
+    # Before a BatchNorm, a bias's gradient is only rounding errors. AdamW follows them, and they vary by CPU.
+    for name in ("0.bias", "1._mean"):
+        np.testing.assert_array_equal(tensors.pop(name).numpy(), own[name])
+    resumed.train(range(step, 6))
     expected = np.load(folder / "Paddle" / f"expected{RANK}.npz")
-    for name, tensor in resumed.model.state_dict().items():
-        np.testing.assert_allclose(tensor.numpy(), expected[name], atol=1e-6)
+    for name, tensor in tensors.items():
+        np.testing.assert_allclose(tensor.numpy(), expected[name], atol=1e-6, err_msg=name)
