@@ -11,8 +11,8 @@ from kvstore_hvd._native import Pipeline, Route, Window
 from kvstore_hvd.backends.tiers import Tier
 
 # A piece stays in the cache. It grows with the job, so that the halves of its halves are still large.
-_SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 512 * 1024, 2 * 2**20
-_BYTES_FOR_EACH_PEER = 64 * 1024
+_SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 384 * 1024, 2 * 2**20
+_BYTES_FOR_EACH_PEER = 48 * 1024
 _TAGS_OF_A_ROUTE = 64  # as in ops/host/route.h
 
 

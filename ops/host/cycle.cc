@@ -77,7 +77,7 @@ void Cycle::flush() {
 // whatever is more urgent.
 void Cycle::work_before_round() {
   start_jobs();
-  if (std::exchange(slice_is_due_, false) && !sliced_.empty() && sliced_.begin()->second.advance()) {
+  if (std::exchange(slice_is_due_, false) && !sliced_.empty() && sliced_.begin()->second.advance(link_is_slow_)) {
     sliced_.erase(sliced_.begin());
   }
   pipeline_->run_until([&] { return !pipeline_->has_backlog(); });
@@ -143,8 +143,11 @@ Cycle::Words Cycle::hold_round(Words offer, size_t header_words) {
   queue_->add_offers(offer.data() + header_words, offer.size() - header_words);
   const bool has_work = queue_->has_work_waiting();
   append_wait(offer, lateness_.waited);
+  offer.push_back(!pipeline_->is_slow());
   const double start = now();
   if (Phases phases; route_) route_->run(Conjunction(offer), {0, offer.size()}, phases, pipeline_.get());
+  link_is_slow_ = offer.back() == 0;
+  offer.pop_back();
   const double end = now(), longest_before = pop_longest_wait(offer);
   was_eventful_ |= has_bits(offer, header_words);
   was_eventful_ |= offer[0] == 0;  // some rank has news, so a negotiation follows

@@ -52,6 +52,7 @@ class Cycle {
   std::vector<Job> jobs_;
   std::multimap<int64_t, Job, std::greater<>> sliced_;  // by priority, and then the oldest first
   bool slice_is_due_ = false;
+  bool link_is_slow_ = false;  // for any rank, as of the last round
   double eventful_at_ = 0;
   bool was_eventful_ = false;
   std::mutex lateness_mutex_;

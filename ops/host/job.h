@@ -32,7 +32,8 @@ class Job {
   bool is_sliced() const { return plan_->slice_bytes > 0 && size_t(transfer_->batch_bytes) > plan_->slice_bytes; }
 
   // Starts the next slice, which may also end it. Returns whether that was the last.
-  bool advance() {
+  // On a slow link a round costs little and a slice takes long, so that is cut short.
+  bool advance(bool link_is_slow = false) {
     if (plan_->kind == Plan::Kind::kPowerSgd) {
       for (const Recipe& recipe : plan_->recipes) powersgd::allreduce(*plan_->route, *transfer_, recipe, plan_->sizes);
       transfer_->finish("");
@@ -40,7 +41,8 @@ class Job {
     }
     for (; type_ < plan_->recipes.size(); ++type_, done_ = 0, flow_.reset()) {
       if (!flow_) flow_ = make_flow(plan_->recipes[type_]);
-      const Span slice = Span{0, flow_->count}.clipped(done_, is_sliced() ? plan_->slice_bytes / flow_->item : flow_->count);
+      const size_t most = is_sliced() ? plan_->slice_bytes / (link_is_slow ? 4 : 1) / flow_->item : flow_->count;
+      const Span slice = Span{0, flow_->count}.clipped(done_, most);
       const bool has_more = (done_ += slice.count) < flow_->count, finishes = !has_more && type_ + 1 == plan_->recipes.size();
       plan_->route->start(*flow_, slice, transfer_->phases, [plan = plan_, flow = flow_, transfer = transfer_, finishes] {
         if (finishes) transfer->finish("");

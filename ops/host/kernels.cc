@@ -47,7 +47,7 @@ inline void combine_range(T* output, const void* const* inputs, int input_count,
       const T *a = static_cast<const T*>(inputs[0]), *b = static_cast<const T*>(inputs[1]);
       const T factor = T(scale.factor);
       output += begin, a += begin, b += begin;
-      return streaming(end - begin, [=](size_t i) { output[i] = (a[i] + b[i]) * factor; }, a, b);
+      return for_streaming(end - begin, [=](size_t i) { output[i] = (a[i] + b[i]) * factor; }, a, b);
     }
   }
   constexpr size_t kBlock = 512;
@@ -55,10 +55,10 @@ inline void combine_range(T* output, const void* const* inputs, int input_count,
   for (; begin < end; begin += kBlock) {
     const size_t count = std::min(kBlock, end - begin);
     const T* first = static_cast<const T*>(inputs[0]) + begin;
-    streaming(count, [&](size_t i) { partial[i] = W(first[i]); }, first);
+    for_streaming(count, [&](size_t i) { partial[i] = W(first[i]); }, first);
     for (int source = 1; source < input_count; ++source) {
       const T* next = static_cast<const T*>(inputs[source]) + begin;
-      streaming(count, [&](size_t i) { op(partial[i], W(next[i])); }, next);
+      for_streaming(count, [&](size_t i) { op(partial[i], W(next[i])); }, next);
     }
     if (scale.factor != 1 || scale.divisor != 1) {
       for (size_t i = 0; i < count; ++i) partial[i] = finished(partial[i], scale);

@@ -33,7 +33,7 @@ inline void fetch_ahead(const void* at) { __builtin_prefetch(reinterpret_cast<co
 
 // Calls body(i) for each i below `count`, and fetches `arrays` ahead. No call may depend on another's stores.
 template <class Body, class... Element>
-void streaming(size_t count, Body body, const Element*... arrays) {
+void for_streaming(size_t count, Body body, const Element*... arrays) {
   constexpr size_t kBlock = 64, kLine = 64;
   const auto fetch = [](const auto* block) {
     for (size_t at = 0; at < kBlock; at += kLine / sizeof *block) fetch_ahead(block + at);

@@ -4,7 +4,7 @@ namespace hvd {
 namespace {
 
 // More would fall out of the cache, and one piece's short messages would queue behind the others' long ones.
-constexpr size_t kPiecesInFlight = 4;
+constexpr size_t kPiecesInFlight = 3;
 // MPI cannot wake a thread, so a rank that waits naps. Each step of a piece may be late by a nap, which other pieces
 // make up for while that is a small share of the piece's age. Where only short naps fit, the link is so fast that
 // they cost speed, and the rank yields instead.
@@ -104,6 +104,7 @@ bool Pipeline::end_oldest() {
   }
   flow.end(passage.piece);
   watch_.lap(piece.order.phases->unpack);
+  if (!is_lone()) is_slow_ = nap_seconds() > 0;
   oldest_ = (oldest_ + 1) % pieces_.size();
   --active_;
   if (const auto then = std::exchange(piece.order.then, nullptr)) then();
@@ -122,7 +123,7 @@ void Pipeline::rest(Pipeline* beside) {
 
 double Pipeline::nap_seconds() {
   const double age = now() - at(0).started_at;
-  if (active_ == 1 && waiting_.empty()) return age > kLoneSpin ? std::min(age * kLoneNapShareOfAge, kLongestNap / 2) : 0;
+  if (is_lone()) return age > kLoneSpin ? std::min(age * kLoneNapShareOfAge, kLongestNap / 2) : 0;
   const double seconds = age * kNapsShareOfAge / double(std::max<size_t>(at(0).order.passage.schedule->steps.size(), 2));
   return seconds >= kShortestNap ? std::min(seconds, kLongestNap) : 0;
 }

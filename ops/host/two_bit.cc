@@ -76,7 +76,7 @@ class TwoBit final : public Flow {
     // Values below this cannot round a residual up to infinity, so that need not be read.
     const Real harmless = std::is_same_v<T, Half> ? 8 : 0x1p100;
     int found = 0;
-    streaming(count, [&](size_t i) { found |= !(std::abs(Real(input[i])) < harmless); }, input);
+    for_streaming(count, [&](size_t i) { found |= !(std::abs(Real(input[i])) < harmless); }, input);
     if (!std::exchange(found, 0)) return false;
     for (size_t i = 0; i < count; ++i) found |= total_of(residual[i], input[i]) * 0 != 0;
     return found;
@@ -89,11 +89,11 @@ class TwoBit final : public Flow {
       residual[i] = T(total - Real(code) * bound);
       codes[i] = Code(code + 1);
     };
-    streaming(count, one, input, residual);
+    for_streaming(count, one, input, residual);
   }
 
   static void decode(const Code* codes, T* output, size_t count, int zero, Real worth) {
-    streaming(count, [=](size_t i) { output[i] = T(Real(int(codes[i]) - zero) * worth); }, output);
+    for_streaming(count, [=](size_t i) { output[i] = T(Real(int(codes[i]) - zero) * worth); }, output);
   }
 
   // Only their lengths are used.
