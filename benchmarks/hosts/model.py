@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from cells import OURS, RESNET_BYTES
 from report import table
+from scipy.optimize import nnls
 from tables import Results, Turns, link_name
 
 from kvstore_hvd.backends.host_route import piece_bytes
@@ -56,7 +57,7 @@ class Model(NamedTuple):
         """With the least squares of the relative errors."""
         rows = np.array([(1, *_load_of(each)) for each in sums]) / [[each.seconds] for each in sums]
         scales = rows.max(axis=0)
-        return cls(*np.linalg.lstsq(rows / scales, np.ones(len(rows)), rcond=None)[0] / scales)
+        return cls(*nnls(rows / scales, np.ones(len(rows)))[0] / scales)
 
     def seconds(self, load: Load, gbits: float) -> float:
         """The pieces overlap, so the slower of the core and the wire sets their pace."""
