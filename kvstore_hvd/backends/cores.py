@@ -21,7 +21,9 @@ def compute_threads(local_ranks: int) -> int:
 
 
 def update_threads(local_ranks: int) -> int:
-    return max(1, min(compute_threads(local_ranks), int(cores_for_each(local_ranks)), _MOST_UPDATE_THREADS))
+    """The coordinator, and a helper for each thread that computes: those mostly wait for the updates."""
+    threads = min(compute_threads(local_ranks) + 1, int(cores_for_each(local_ranks)))
+    return max(1, min(threads, _MOST_UPDATE_THREADS))
 
 
 def has_a_spare_core(local_ranks: int) -> bool:

@@ -1,4 +1,4 @@
-// Threads that take updates off the coordinator, on a rank that has several cores to compute on.
+// Threads that take updates off the coordinator, on a rank that has several cores.
 #pragma once
 
 #include <condition_variable>
