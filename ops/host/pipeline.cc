@@ -104,7 +104,7 @@ bool Pipeline::end_oldest() {
   }
   flow.end(passage.piece);
   watch_.lap(piece.order.phases->unpack);
-  if (!is_lone()) is_slow_ = nap_seconds() > 0;
+  if (!is_lone()) nap_ = nap_for_oldest();
   oldest_ = (oldest_ + 1) % pieces_.size();
   --active_;
   if (const auto then = std::exchange(piece.order.then, nullptr)) then();
@@ -122,9 +122,14 @@ void Pipeline::rest(Pipeline* beside) {
 }
 
 double Pipeline::nap_seconds() {
+  if (!is_lone()) return std::max(nap_, nap_for_oldest());
   const double age = now() - at(0).started_at;
-  if (is_lone()) return age > kLoneSpin ? std::min(age * kLoneNapShareOfAge, kLongestNap / 2) : 0;
-  const double seconds = age * kNapsShareOfAge / double(std::max<size_t>(at(0).order.passage.schedule->steps.size(), 2));
+  return age > kLoneSpin ? std::min(age * kLoneNapShareOfAge, kLongestNap / 2) : 0;
+}
+
+double Pipeline::nap_for_oldest() {
+  const size_t steps = std::max<size_t>(at(0).order.passage.schedule->steps.size(), 2);
+  const double seconds = (now() - at(0).started_at) * kNapsShareOfAge / double(steps);
   return seconds >= kShortestNap ? std::min(seconds, kLongestNap) : 0;
 }
 

@@ -29,9 +29,9 @@ class Pipeline {
   void add(const Flow& flow, const Passage& passage, Phases& phases, std::function<void()> then);
   bool is_idle() const { return active_ == 0 && waiting_.empty(); }
   // Whether the pieces that have not started will keep the network busy for the length of a round.
-  bool has_backlog() const { return waiting_.size() > (is_slow_ ? 1 : pieces_.size()); }
+  bool has_backlog() const { return waiting_.size() > (is_slow() ? 1 : pieces_.size()); }
   // Whether its pieces have lately taken so long that it naps.
-  bool is_slow() const { return is_slow_; }
+  bool is_slow() const { return nap_ > 0; }
 
   // These also return once it is idle. `beside` runs meanwhile.
   void run_until(const std::function<bool()>& holds, Pipeline* beside = nullptr);
@@ -62,6 +62,7 @@ class Pipeline {
   bool end_oldest();
   void rest(Pipeline* beside);
   double nap_seconds();
+  double nap_for_oldest();
   bool is_lone() const { return active_ == 1 && waiting_.empty(); }
   Window::Arrival awaited();
 
@@ -70,7 +71,7 @@ class Pipeline {
   size_t oldest_ = 0, active_ = 0;
   HostStage summing_, gathering_;  // of the newest piece, and of the oldest
   Stopwatch watch_;
-  bool is_slow_ = false;
+  double nap_ = 0;  // for the piece that ended last
 };
 
 }  // namespace hvd
