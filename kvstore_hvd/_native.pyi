@@ -134,6 +134,7 @@ class HeldArrays:
     """MXNet arrays, or None, for many pushes."""
 
     def __init__(self, arrays: list[Any], /) -> None: ...
+    def count(self) -> int: ...
 
 @final
 class Numbers:
@@ -273,7 +274,7 @@ class Queue:
         residuals: list[Any] | None = None,
         /,
     ) -> None:
-        """Submit MXNet arrays (one, or a list) through the engine. An output may be None."""
+        """Submit MXNet arrays (one, a list, or HeldArrays in place). An output may be None."""
     def push_tracked(
         self,
         space: bytes,

@@ -28,7 +28,7 @@ _TITLES = {"lr": "learning_rate (lr)", "wd": "weight decay (wd)", "scale": "resc
 _TITLES |= {"cur_lr": "latest learning_rate (cur_lr)", "last_lr": "previous learning_rate (last_lr)"}  # LARS
 SCALE: Setting = "scale", None  # a Trainer's, which it divides by the batch size to get rescale_grad
 MULTIPLIERS = ("lr_mult", "wd_mult")
-_multipliers_of = attrgetter(*MULTIPLIERS)
+_MULTIPLIER_GETTERS = [attrgetter(name) for name in MULTIPLIERS]
 
 
 def is_mxnets(thing: Any) -> bool:
@@ -93,7 +93,7 @@ class MxnetOptimizer(OptimizerStates):
     def multipliers(self) -> dict[Setting, float]:
         """Those that are not 1. Cached: the same dict for as long as they stay the same."""
         optimizer = self.optimizer
-        given = [*map(_multipliers_of, optimizer.param_dict.values())]
+        given = [[*map(getter, optimizer.param_dict.values())] for getter in _MULTIPLIER_GETTERS]
         basis = [given, optimizer.lr_mult, optimizer.wd_mult, optimizer.idx2name]
         if basis != self._multipliers_basis:
             self._multipliers_basis = list(map(copy.copy, basis))

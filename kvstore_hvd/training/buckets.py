@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_hvd._native import matches_snapshot, take_snapshot
+from kvstore_hvd._native import HeldArrays, matches_snapshot, take_snapshot
 from kvstore_hvd.control.operation import CPU, DType
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.parameters import Parameter, Role, Table
@@ -29,6 +29,7 @@ class Bucket:
         self.priority = max(each.priority for each in parameters)
         copies: list[Any] = [each.gradients() for each in parameters]
         self.gradients = [each[0] for each in copies]
+        self.held = HeldArrays(self.gradients)
         self._residuals = exchange.codec.residuals([each.key for each in parameters], self.gradients)
         self._names = [repr(each.key) for each in parameters]
         self._on_several = [each for each in copies if len(each) > 1]
@@ -38,7 +39,7 @@ class Bucket:
         self.add_devices()
         exchange, residuals = self._exchange, self._residuals
         low_rank = exchange.codec.count_sum(self._names) if residuals else 0
-        exchange.sum_group(self.key, self.gradients, self.priority, self.label, low_rank, update, residuals)
+        exchange.sum_group(self.key, self.held, self.priority, self.label, low_rank, update, residuals)
         for first, *others in self._on_several:
             for array in others:
                 exchange.arrays.copy_into(first, array)

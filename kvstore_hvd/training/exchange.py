@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from kvstore_hvd._native import HeldArrays
 from kvstore_hvd.collectives import sparse
 from kvstore_hvd.collectives.communicator import Communicator, Name, Prepared, Result, encode
 from kvstore_hvd.collectives.poll_result import PollResult
@@ -179,10 +180,10 @@ class Exchange(Listener):
         return self.arrays.from_rows(ids, rows, values[0])
 
     def sum_group(
-        self, key: Name, group: list[Any], priority: int, label: str, low_rank: int, *attached: Any
+        self, key: Name, group: HeldArrays, priority: int, label: str, low_rank: int, *attached: Any
     ) -> None:
         """In place. `attached` are the update and the residuals, for `Communicator.push`."""
-        operation = self._encoded_sum(label, len(group) > 1, low_rank)
+        operation = self._encoded_sum(label, group.count() > 1, low_rank)
         self.communicator.push(key, operation, priority, group, group, *attached)
 
     def _encoded_sum(self, label: str, grouped: bool = False, low_rank: int = 0) -> bytes:
@@ -192,7 +193,7 @@ class Exchange(Listener):
         return self._encoded_sums[which]
 
     def update_shards(
-        self, key: Name, group: list[Any], priority: int, label: str, update: Any, summed: bool
+        self, key: Name, group: HeldArrays, priority: int, label: str, update: Any, summed: bool
     ) -> None:
         terms = self._summing.terms + (SUMMED,) * summed
         operation = self._summing._replace(kind=Kind.UPDATE, grouped=True, label=label, terms=terms)

@@ -73,8 +73,8 @@ bool is_blocked(ArrayHandle array) { return g_mx.chunk_is_blocked && g_mx.chunk_
 
 // On a blocked array MXNDArrayGetData would wait for the engine, and so for this very op. Where the
 // layout cannot be known, the slower DLPack export at least fails.
-char* address_of(ArrayHandle array) {
-  if (g_mx.chunk_is_blocked || describe_array(array).device != kCpu) {
+char* address_of(ArrayHandle array, bool may_be_blocked = true) {
+  if (!may_be_blocked || g_mx.chunk_is_blocked || describe_array(array).device != kCpu) {
     char* data;
     check(g_mx.data(array, &data));
     return data;
@@ -120,19 +120,28 @@ bool is_residual_for(ArrayHandle array, const Row& row) {
   return holds(array, count, row.type, row.device) || size_if(array, wide, row.device) > int64_t(count);
 }
 
-const std::vector<ArrayHandle>& handles_in(const std::shared_ptr<HeldArrays>& held) {
-  static const std::vector<ArrayHandle> none;
+const Handles& handles_in(const std::shared_ptr<HeldArrays>& held) {
+  static const Handles none;
   return held ? held->handles : none;
 }
 
 bool by_chunk(ArrayHandle a, ArrayHandle b) { return std::less<void*>()(chunk_of(a), chunk_of(b)); }
 
+bool in_one_chunk(ArrayHandle a, ArrayHandle b) { return chunk_of(a) == chunk_of(b); }
+
 // The engine takes each variable once, and views of one array share theirs.
 void keep_distinct(Handles& arrays) {
   if (arrays.size() < 2) return;
   std::sort(arrays.begin(), arrays.end(), by_chunk);
-  const auto same = [](ArrayHandle a, ArrayHandle b) { return chunk_of(a) == chunk_of(b); };
-  arrays.erase(std::unique(arrays.begin(), arrays.end(), same), arrays.end());
+  arrays.erase(std::unique(arrays.begin(), arrays.end(), in_one_chunk), arrays.end());
+}
+
+// For two that `keep_distinct` has ordered.
+void add_distinct(Handles& arrays, const Handles& more) {
+  Handles all(arrays.get_allocator());
+  all.reserve(arrays.size() + more.size());
+  std::set_union(arrays.begin(), arrays.end(), more.begin(), more.end(), std::back_inserter(all), by_chunk);
+  arrays.swap(all);
 }
 
 }  // namespace
@@ -221,11 +230,7 @@ void fail_array(ArrayHandle array, const std::string& message) {
                   "kvstore_hvd", false));
 }
 
-EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
-                     const Handles& inputs, const Handles& outputs)
-    : queue_(std::move(queue)), priority_(priority) {
-  thread_local std::vector<int64_t> words;
-  words.assign({0, priority, int64_t(inputs.size())});
+Description::Description(const Handles& inputs, std::pmr::memory_resource* memory) : words(memory), rows(memory) {
   rows.reserve(inputs.size());
   for (ArrayHandle input : inputs) {
     const ArrayFacts facts = describe_array(input);
@@ -244,10 +249,33 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
     words.insert(words.end(), dims, dims + ndim);
     rows.push_back({nullptr, nullptr, bytes, DType(code), facts.device});
   }
-  words[0] = int64_t(words.size()) - 1;
-  signature.reserve(words.size() * sizeof(int64_t) + operation.size());
-  signature.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)).append(operation);
+}
 
+void EngineUse::describe(const Description& inputs, std::string_view operation) {
+  const int64_t head[] = {int64_t(inputs.words.size()) + 2, priority_, int64_t(inputs.rows.size())};
+  const size_t bytes = inputs.words.size() * sizeof(int64_t);
+  signature.reserve(sizeof(head) + bytes + operation.size());
+  signature.append(reinterpret_cast<const char*>(head), sizeof(head));
+  signature.append(reinterpret_cast<const char*>(inputs.words.data()), bytes).append(operation);
+  rows.assign(inputs.rows.begin(), inputs.rows.end());
+}
+
+EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
+                     std::shared_ptr<HeldArrays> arrays)
+    : queue_(std::move(queue)), priority_(priority), in_place_(std::move(arrays)) {
+  const Handles& handles = in_place_->handles;
+  if (std::count(handles.begin(), handles.end(), nullptr)) throw std::invalid_argument("an input is None");
+  if (!in_place_->description) in_place_->description.emplace(handles);
+  describe(*in_place_->description, operation);
+  arrays_.reserve(handles.size());
+  for (ArrayHandle array : handles) arrays_.push_back({array, array, true});
+}
+
+EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
+                     const Handles& inputs, const Handles& outputs)
+    : queue_(std::move(queue)), priority_(priority) {
+  Arena<256> arena;
+  describe(Description(inputs, &arena), operation);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (outputs[i] && !chunk_of(outputs[i])) throw std::invalid_argument("An output has no shape yet. Give it one first.");
   }
@@ -260,6 +288,8 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
 
 HeldArrays::HeldArrays(const Handles& arrays) {
   for (ArrayHandle array : arrays) handles.push_back(array ? own_handle(array) : nullptr);
+  std::remove_copy(handles.begin(), handles.end(), std::back_inserter(distinct), nullptr);
+  keep_distinct(distinct);
 }
 
 HeldArrays::~HeldArrays() {
@@ -269,7 +299,7 @@ HeldArrays::~HeldArrays() {
 }
 
 void EngineUse::attach(std::shared_ptr<Update> planned, std::shared_ptr<HeldArrays> held) {
-  const std::vector<ArrayHandle>& arrays = held->handles;
+  const Handles& arrays = held->handles;
   if (planned->targets.size() != rows.size() || arrays.size() != kUpdatedPerRow * rows.size()) {
     throw std::invalid_argument("an update needs a target and five arrays for each gradient");
   }
@@ -315,14 +345,12 @@ void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   Arena<64> arena;
   Handles reads(&arena), writes(&arena);
   for (const Arrays& pair : use->arrays_) {
-    if (pair.output) writes.push_back(pair.output);
-  }
-  for (const auto* held : {&use->updated_, &use->residuals_}) {
-    for (ArrayHandle array : handles_in(*held)) {
-      if (array) writes.push_back(array);
-    }
+    if (pair.output && !use->in_place_) writes.push_back(pair.output);
   }
   keep_distinct(writes);
+  for (const auto* held : {&use->in_place_, &use->updated_, &use->residuals_}) {
+    if (*held) add_distinct(writes, (*held)->distinct);
+  }
   for (Arrays& pair : use->arrays_) {
     pair.input_is_written =
         pair.input == pair.output || std::binary_search(writes.begin(), writes.end(), pair.input, by_chunk);
@@ -376,7 +404,8 @@ void EngineUse::run_v2(void* context, void* on_start, void* on_complete, void* s
 void EngineUse::find_addresses() {
   for (size_t i = 0; i < rows.size(); ++i) {
     auto& [input, output, input_is_written] = arrays_[i];
-    if (is_blocked(input)) {
+    const bool on_cpu = rows[i].device == kCpu;  // no other has blocked layouts
+    if (on_cpu && is_blocked(input)) {
       if (input_is_written) {
         g_mx.unblock_chunk(chunk_of(input));
       } else {
@@ -385,17 +414,18 @@ void EngineUse::find_addresses() {
         input = unblocked_copy(input);
       }
     }
-    if (output && is_blocked(output)) g_mx.unblock_chunk(chunk_of(output));
-    rows[i].input = address_of(input);
-    rows[i].output = output == input ? rows[i].input : output ? address_of(output) : nullptr;
+    if (on_cpu && output && output != input && is_blocked(output)) g_mx.unblock_chunk(chunk_of(output));
+    rows[i].input = address_of(input, on_cpu);
+    rows[i].output = output == input ? rows[i].input : output ? address_of(output, on_cpu) : nullptr;
   }
   for (ArrayHandle array : handles_in(residuals_)) residuals.push_back(array ? address_of(array) : nullptr);
-  const std::vector<ArrayHandle>& updated = handles_in(updated_);
+  const Handles& updated = handles_in(updated_);
   for (size_t i = 0; i < updated.size(); ++i) {
     Operands& operands = update->targets[i / kUpdatedPerRow].operands;
     char** const places[] = {&operands.weight, &operands.master, operands.states, operands.states + 1, operands.states + 2};
-    if (updated[i] && is_blocked(updated[i])) g_mx.unblock_chunk(chunk_of(updated[i]));
-    *places[i % kUpdatedPerRow] = updated[i] ? address_of(updated[i]) : nullptr;
+    const bool on_cpu = rows[i / kUpdatedPerRow].device == kCpu;
+    if (on_cpu && updated[i] && is_blocked(updated[i])) g_mx.unblock_chunk(chunk_of(updated[i]));
+    *places[i % kUpdatedPerRow] = updated[i] ? address_of(updated[i], on_cpu) : nullptr;
     operands.gradient = rows[i / kUpdatedPerRow].input;
   }
 }
@@ -417,6 +447,7 @@ void EngineUse::engine_is_done(void* self) {
 }
 
 EngineUse::~EngineUse() {
+  if (in_place_) return;
   for (const Arrays& pair : arrays_) {
     g_mx.free(pair.input);
     if (pair.output && pair.output != pair.input) g_mx.free(pair.output);

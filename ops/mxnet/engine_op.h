@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string_view>
 
@@ -49,14 +50,24 @@ struct UnsupportedTypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+// What a use says and knows of its inputs before it has their addresses.
+struct Description {
+  explicit Description(const Handles& inputs, std::pmr::memory_resource* memory = std::pmr::get_default_resource());
+
+  std::pmr::vector<int64_t> words;  // of a signature, for each tensor
+  std::pmr::vector<Row> rows;
+};
+
 // Handles of our own, where some may be null. Making and checking them costs more than the rest of a push.
 struct HeldArrays {
   explicit HeldArrays(const Handles& arrays);
   HeldArrays(const HeldArrays&) = delete;
   ~HeldArrays();
 
-  std::vector<ArrayHandle> handles;
-  std::string checked_for;  // the rows and formulas that they were last found to fit
+  Handles handles;
+  Handles distinct;                        // one for each engine variable, in their order
+  std::string checked_for;                 // the rows and formulas that they were last found to fit
+  std::optional<Description> description;  // once they have been pushed as inputs
 };
 
 struct EngineCallback {
@@ -71,6 +82,8 @@ class EngineUse : public Use {
   // Throws before anything is submitted if an input cannot be exchanged.
   EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
             const Handles& inputs, const Handles& outputs);
+  // In place, for arrays that are pushed at every step.
+  EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority, std::shared_ptr<HeldArrays> arrays);
   ~EngineUse() override;
 
   // `arrays` has five for each row: the weight, its float32 master and three states, where some may be null.
@@ -97,6 +110,7 @@ class EngineUse : public Use {
   static void run_v1(void* context, void* on_complete, void* self);
   static void run_v2(void* context, void* on_start, void* on_complete, void* self);
   static void engine_is_done(void* self);
+  void describe(const Description& inputs, std::string_view operation);
   void find_addresses();
   void on_granted(std::string fault);
   void release(const std::string& error) override;
@@ -104,7 +118,7 @@ class EngineUse : public Use {
   std::shared_ptr<Queue> queue_;
   int priority_;
   std::pmr::vector<Arrays> arrays_{&arena_};  // handles of our own: the engine does not keep arrays alive
-  std::shared_ptr<HeldArrays> updated_, residuals_, only_held_;
+  std::shared_ptr<HeldArrays> in_place_, updated_, residuals_, only_held_;  // the first may own `arrays_`
   std::vector<ArrayHandle> blocked_originals_;
   Callback on_complete_{};
   bool dropped_in_push_ = false;

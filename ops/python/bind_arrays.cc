@@ -76,7 +76,9 @@ PyObject* create(PyObject*, PyObject* arguments) {
   return Class<HeldArrays>::wrap(std::make_shared<HeldArrays>(handles));
 }
 
-PyMethodDef methods[] = {{}};
+PyObject* count(PyObject* self, PyObject*) { return PyLong_FromSize_t(Class<HeldArrays>::get(self)->handles.size()); }
+
+PyMethodDef methods[] = {HVD_METHOD(count), {}};
 }  // namespace held
 
 PyObject* push_update(PyObject*, PyObject* arguments) {

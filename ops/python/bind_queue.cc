@@ -98,6 +98,20 @@ PyObject* create(PyObject*, PyObject*) {
   return Class<Queue>::wrap(std::make_shared<Queue>());
 }
 
+std::shared_ptr<EngineUse> use_of(PyObject* self, PyObject* operation, int priority, PyObject* inputs, PyObject* outputs) {
+  const std::shared_ptr<Queue>& queue = Class<Queue>::get(self);
+  if (Class<HeldArrays>::holds(inputs) && outputs == inputs) {
+    return std::make_shared<EngineUse>(queue, view(operation), priority, Class<HeldArrays>::get(inputs));
+  }
+  Arena<64> arena;
+  Handles reads(&arena), distinct_writes(&arena);
+  add_handles(reads, inputs, false);
+  if (outputs != inputs) add_handles(distinct_writes, outputs, true);
+  const Handles& writes = outputs == inputs ? reads : distinct_writes;
+  if (reads.size() != writes.size()) throw std::invalid_argument("give one output, or None, for each input");
+  return std::make_shared<EngineUse>(queue, view(operation), priority, reads, writes);
+}
+
 std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool tracked) {
   PyObject *space, *key, *operation, *number, *inputs, *outputs, *extra = Py_None, *residuals = Py_None;
   require(PyArg_UnpackTuple(arguments, "push", 6, 8, &space, &key, &operation, &number, &inputs, &outputs, &extra,
@@ -108,13 +122,7 @@ std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool track
   if (overflow || priority != int(priority)) throw std::invalid_argument("A priority must fit into 32 bits. Use a smaller one.");
   refuse_in_child();
   run_self_test();
-  Arena<64> arena;
-  Handles reads(&arena), distinct_writes(&arena);
-  add_handles(reads, inputs, false);
-  if (outputs != inputs) add_handles(distinct_writes, outputs, true);
-  const Handles& writes = outputs == inputs ? reads : distinct_writes;
-  if (reads.size() != writes.size()) throw std::invalid_argument("give one output, or None, for each input");
-  const auto use = std::make_shared<EngineUse>(Class<Queue>::get(self), view(operation), int(priority), reads, writes);
+  const auto use = use_of(self, operation, int(priority), inputs, outputs);
   prepare_gpus(*use);
   use->tracked = tracked;
   if (extra != Py_None && tracked) use->tag = integer(extra);

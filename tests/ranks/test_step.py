@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
+from kvstore_hvd.training.buckets import Bucket
 from support.training import BATCH, RANK, SIZE, WORLD, assert_replicas
 from support.ways import (
     MODULES,
@@ -171,9 +172,8 @@ def test_groups_follow_rank_0s_layers_whatever_the_others_list(make, monkeypatch
         ours.holder = make(listed, ours.optimizer, num_groups=2)
     else:
         ours.holder = mx.gluon.Trainer(listed, hvd.DistributedOptimizer(ours.optimizer, num_groups=2))
-    exchange, groups = ours.holder._hvd.replica.exchange, []
-    sum_group = exchange.sum_group
-    monkeypatch.setattr(exchange, "sum_group", lambda *call: (groups.append(call[1]), sum_group(*call)))
+    sum_bucket, groups = Bucket.sum, []
+    monkeypatch.setattr(Bucket, "sum", lambda *call: (groups.append(call[0].gradients), sum_bucket(*call)))
     assert_trains_alike(ours, alone, [0])
     gradients = [id(param.grad()) for param in ours.params]
     assert [list(map(id, group)) for group in groups] == [gradients[4:], gradients[:4]]

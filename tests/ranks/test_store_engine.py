@@ -184,13 +184,14 @@ def test_priority_follows_the_layers_and_not_their_names():
     push = communicator.push
 
     def recording_push(key, operation, priority, bucket, *rest):
-        priorities[id(bucket[0])] = priority
+        priorities[bucket] = priority
         push(key, operation, priority, bucket, *rest)
 
     communicator.push = recording_push
     backward(net, batch(0, RANK, (600,)))
     trainer.step(BATCH * SIZE)
-    stem, body, head = (priorities[id(layer.weight.grad())] for layer in layers.values())
+    held = {id(each.gradients[0]): each.held for each in trainer._hvd.replica.trained().buckets().together}
+    stem, body, head = (priorities[held[id(layer.weight.grad())]] for layer in layers.values())
     assert stem > body > head
 
 

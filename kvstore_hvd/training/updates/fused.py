@@ -152,9 +152,7 @@ class FusedUpdates:
             if self._is_sharded:
                 if not summed:
                     bucket.add_devices()
-                exchange.update_shards(
-                    bucket.key, bucket.gradients, bucket.priority, bucket.label, update, summed
-                )
+                exchange.update_shards(bucket.key, bucket.held, bucket.priority, bucket.label, update, summed)
             elif summed:
                 communicator.push_update(bucket.priority, bucket.gradients, update)
             else:
