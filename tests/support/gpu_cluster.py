@@ -69,7 +69,7 @@ class Rank:
         self.nccl, self.log = RecordingNccl(board, self.cuda), self.cuda.log
         self.backend = NcclBackend(settings, spin, lambda: (self.cuda, self.nccl), lambda: self.now)
         self.groups, self._host_of, self._board = {}, host_of, board
-        self._cycle = _native.Cycle(_native.Queue(), _native.Replays(), [])
+        self._cycle = _native.Cycle(_native.Queue(), _native.Replays(), _native.Pipeline(), None)
         self.world = self.join_set(0, range(len(host_of)))
 
     def join_set(self, set_id, ranks):
