@@ -62,10 +62,11 @@ def small_sums() -> tuple[Step, Step]:
     )
 
 
-def whole_steps() -> tuple[Step, Step, Step]:
-    """Ours, DDP's, and one without any exchange."""
+def whole_steps(mixed: bool) -> list[Step]:
+    """Ours, DDP's, and one without any exchange. With `mixed` precision, the host is the limit."""
     nets = [first := torchvision.models.resnet50().cuda(), copy.deepcopy(first), copy.deepcopy(first)]
     replica = TorchReplica(nets[0])
+    before = first.fc.weight.detach().clone()
     replica.replica._equal.clear()  # on several ranks the statistics differ, and are averaged
     nets[1] = torch.nn.parallel.DistributedDataParallel(nets[1])
     x, y = torch.randn(32, 3, 224, 224, device="cuda"), torch.randint(1000, (32,), device="cuda")
@@ -75,12 +76,19 @@ def whole_steps() -> tuple[Step, Step, Step]:
 
         def step() -> None:
             optimizer.zero_grad()
-            backward(torch.nn.functional.cross_entropy(net(x), y))
+            with torch.autocast("cuda", torch.bfloat16, mixed):
+                loss = torch.nn.functional.cross_entropy(net(x), y)
+            backward(loss)
             optimizer.step()
 
         return timed(step, STEPS_IN_A_ROW)
 
-    return tuple(map(stepping, nets, (replica.backward, torch.Tensor.backward, torch.Tensor.backward)))
+    steps = list(map(stepping, nets, (replica.backward, torch.Tensor.backward, torch.Tensor.backward)))
+    for step in steps:
+        step()
+    own, other = first.fc.weight - before, nets[2].fc.weight - before
+    assert (own - other).norm() < 0.1 * other.norm(), "the weights differ"
+    return steps
 
 
 def main() -> None:
@@ -93,7 +101,8 @@ def main() -> None:
     works = {
         "grouped_allreduce_ of 161 tensors": in_turns(grouped_sums(), 20, repeats),
         "a 4 KiB sum while the script runs Python": in_turns(small_sums(), 20, repeats),
-        "a ResNet-50 step at batch 32, against DDP": in_turns(whole_steps(), 4, max(repeats // 10, 1)),
+        "a ResNet-50 step at batch 32, against DDP": in_turns(whole_steps(False), 1, max(repeats // 10, 1)),
+        "the same with autocast to bfloat16": in_turns(whole_steps(True), 1, max(repeats // 10, 1)),
     }
     rows = [
         (title, ours, theirs, f"{theirs.median / ours.median:.2f}x", *(alone or [""]))

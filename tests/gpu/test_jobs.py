@@ -55,6 +55,14 @@ def test_a_killed_rank_gets_the_blame():
     ), job.output
 
 
+def test_two_ranks_on_one_gpu_are_told_what_to_do():
+    job = run_script("same_gpu.py", 2)
+    assert job.status != 0 and "The coordinator failed" not in job.output, job.output
+    assert "Ranks [0, 1] use the same GPU" in job.output and "mx.gpu(hvd.local_rank())" in job.output, (
+        job.output
+    )
+
+
 def test_process_sets_rooted_collectives_and_join():
     run_gpu_job("groups.py", 4)
 

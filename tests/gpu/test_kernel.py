@@ -1,6 +1,7 @@
 """The pack kernel and SyncBatchNorm's on a GPU, against NumPy, and whole paths under compute-sanitizer."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -43,7 +44,7 @@ def run_sanitized(tool, *arguments, **variables):
     command = ["compute-sanitizer", *options, sys.executable, *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    assert re.search("ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards", done.stdout), done.stdout[-4000:]
     return done.stdout
 
 
@@ -56,10 +57,24 @@ def test_whole_collectives_are_clean_under_memcheck():
     assert "all checks passed" in run_sanitized("memcheck", SCRIPTS / "on_cupy.py", **ONE_RANK)
 
 
-def test_a_trainers_steps_are_clean_under_memcheck():
+def run_suite_sanitized(tool, file, chosen, **variables):
     pytest.importorskip("mxnet")
-    tests = ["-m", "pytest", "-p", "no:cacheprovider", TESTS / "ranks" / "test_gpu_trainer.py"]
-    assert " passed" in run_sanitized("memcheck", *tests, TEST_ON_GPU="1", **ONE_RANK)
+    tests = ["-m", "pytest", "-p", "no:cacheprovider", TESTS / "ranks" / file, "-k", chosen]
+    assert " passed" in run_sanitized(tool, *tests, **variables, **ONE_RANK)
+
+
+def test_a_trainers_steps_are_clean_under_memcheck():
+    run_suite_sanitized("memcheck", "test_gpu_trainer.py", "", TEST_ON_GPU="1")
+
+
+def test_every_optimizer_is_clean_under_memcheck():
+    run_suite_sanitized("memcheck", "test_fused.py", "are_mxnets and not plain", TEST_ON_GPU="1")
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_powersgd_is_clean_under_compute_sanitizer(tool):
+    chosen = "not joined" if tool == "memcheck" else "several_types"  # racecheck is slow
+    run_suite_sanitized(tool, "test_powersgd_on_gpus.py", chosen, TEST_ON_CUPY="1")
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

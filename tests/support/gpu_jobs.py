@@ -6,10 +6,8 @@ from support.jobs import TESTS, run_job
 from support.suites import Suite
 
 SHARING_A_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
-# The tests of test_fused.py for which MXNet's own operators must run on the GPU; see gpu_mxnet.py.
-NEEDS_OPERATORS = (
-    "every_way|clipping_between|subclass|peer_is_late|overruled|0s_layers|own_code|sparse|a_join|0s_schedule"
-)
+# The tests with what gpu_mxnet.py lacks: Modules, sparse arrays, BatchNorm, or operators that do not wait.
+NEEDS_CUDA_BUILD = "[Mm]odule|sparse|claim_to_read|pass_between_the_sums|peer_is_late|pushes|updater"
 
 
 def gpu_mpi():

@@ -1,7 +1,8 @@
-"""The usual mistake: every rank says mx.gpu()."""
+"""The usual mistake: every rank uses GPU 0."""
 
-import mxnet as mx
+import cupy
 
-gradient = mx.nd.ones(8, mx.gpu())
-mx.kv.create("horovod").pushpull(0, gradient)
-gradient.wait_to_read()
+import kvstore_hvd as hvd
+
+hvd.init()
+hvd.allreduce(cupy.ones(8))
