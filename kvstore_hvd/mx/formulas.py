@@ -51,7 +51,7 @@ class _Layout(NamedTuple):
     basis: list[Any]
     slots: list[Any]  # in the order of the numbers, like the next two
     keys: list[Any]
-    multipliers: np.ndarray  # a row for the rate, and one for the decay
+    multipliers: np.ndarray | None  # of the rates and then of the decays, unless all are 1
     calls: list[list[Any]]  # the slots of each of MXNet's calls of the schedule
 
 
@@ -79,17 +79,22 @@ class _Counted(NamedTuple):
             if SCALE in settings
             else settings["rescale_grad", None]
         )
-        columns = np.empty((4, size))
-        columns[0], columns[1] = rates, settings["wd", None]
-        columns[:2] *= multipliers
         corrects = self.name == "Adam" or (self.name == "LAMB" and settings["bias_correction", None])
-        for row, beta in enumerate((common.beta1, common.beta2), 2):
-            columns[row] = [1 - beta**count if corrects else 1 for count in self.counts]
-        return array("d", (scale * self.averaging_factor, *common[1:])).tobytes() + columns.tobytes()
+        corrections = [
+            [1 - beta**count if corrects else 1 for count in self.counts]
+            for beta in (common.beta1, common.beta2)
+        ]
+        table = array("d", (scale * self.averaging_factor, *common[1:]))
+        for column in (rates, [settings["wd", None]], *corrections):
+            table += array("d", column) * (size // len(column))
+        if multipliers is not None:
+            np.frombuffer(table)[len(common) : len(common) + 2 * size] *= multipliers
+        return table.tobytes()
 
 
-def _multipliers(settings: Settings, keys: list[Any]) -> np.ndarray:
-    return np.array([[settings.get((name, key), 1.0) for key in keys] for name in MULTIPLIERS], float)
+def _multipliers(settings: Settings, keys: list[Any]) -> np.ndarray | None:
+    factors = [settings.get((name, key), 1.0) for name in MULTIPLIERS for key in keys]
+    return None if set(factors) == {1} else np.array(factors, float)
 
 
 def _common(name: str, settings: Settings) -> Common:

@@ -73,8 +73,8 @@ bool is_blocked(ArrayHandle array) { return g_mx.chunk_is_blocked && g_mx.chunk_
 
 // On a blocked array MXNDArrayGetData would wait for the engine, and so for this very op. Where the
 // layout cannot be known, the slower DLPack export at least fails.
-char* address_of(ArrayHandle array, bool may_be_blocked = true) {
-  if (!may_be_blocked || g_mx.chunk_is_blocked || describe_array(array).device != kCpu) {
+char* address_of(ArrayHandle array) {
+  if (g_mx.chunk_is_blocked || describe_array(array).device != kCpu) {
     char* data;
     check(g_mx.data(array, &data));
     return data;
@@ -267,8 +267,6 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
   if (std::count(handles.begin(), handles.end(), nullptr)) throw std::invalid_argument("an input is None");
   if (!in_place_->description) in_place_->description.emplace(handles);
   describe(*in_place_->description, operation);
-  arrays_.reserve(handles.size());
-  for (ArrayHandle array : handles) arrays_.push_back({array, array, true});
 }
 
 EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, int priority,
@@ -286,7 +284,7 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
   }
 }
 
-HeldArrays::HeldArrays(const Handles& arrays) {
+HeldArrays::HeldArrays(const Handles& arrays) : gpu_addresses_(arrays.size()) {
   for (ArrayHandle array : arrays) handles.push_back(array ? own_handle(array) : nullptr);
   std::remove_copy(handles.begin(), handles.end(), std::back_inserter(distinct), nullptr);
   keep_distinct(distinct);
@@ -296,6 +294,14 @@ HeldArrays::~HeldArrays() {
   for (ArrayHandle array : handles) {
     if (array) g_mx.free(array);
   }
+}
+
+char* HeldArrays::address(size_t index, int64_t device) {
+  const ArrayHandle array = handles[index];
+  if (!array || gpu_addresses_[index]) return gpu_addresses_[index];
+  if (device != kCpu) return gpu_addresses_[index] = address_of(array);
+  if (is_blocked(array)) g_mx.unblock_chunk(chunk_of(array));
+  return address_of(array);
 }
 
 void EngineUse::attach(std::shared_ptr<Update> planned, std::shared_ptr<HeldArrays> held) {
@@ -345,7 +351,7 @@ void EngineUse::push(const std::shared_ptr<EngineUse>& use) {
   Arena<64> arena;
   Handles reads(&arena), writes(&arena);
   for (const Arrays& pair : use->arrays_) {
-    if (pair.output && !use->in_place_) writes.push_back(pair.output);
+    if (pair.output) writes.push_back(pair.output);
   }
   keep_distinct(writes);
   for (const auto* held : {&use->in_place_, &use->updated_, &use->residuals_}) {
@@ -403,9 +409,12 @@ void EngineUse::run_v2(void* context, void* on_start, void* on_complete, void* s
 
 void EngineUse::find_addresses() {
   for (size_t i = 0; i < rows.size(); ++i) {
+    if (in_place_) {
+      rows[i].input = rows[i].output = in_place_->address(i, rows[i].device);
+      continue;
+    }
     auto& [input, output, input_is_written] = arrays_[i];
-    const bool on_cpu = rows[i].device == kCpu;  // no other has blocked layouts
-    if (on_cpu && is_blocked(input)) {
+    if (is_blocked(input)) {
       if (input_is_written) {
         g_mx.unblock_chunk(chunk_of(input));
       } else {
@@ -414,19 +423,17 @@ void EngineUse::find_addresses() {
         input = unblocked_copy(input);
       }
     }
-    if (on_cpu && output && output != input && is_blocked(output)) g_mx.unblock_chunk(chunk_of(output));
-    rows[i].input = address_of(input, on_cpu);
-    rows[i].output = output == input ? rows[i].input : output ? address_of(output, on_cpu) : nullptr;
+    if (output && is_blocked(output)) g_mx.unblock_chunk(chunk_of(output));
+    rows[i].input = address_of(input);
+    rows[i].output = output == input ? rows[i].input : output ? address_of(output) : nullptr;
   }
   for (ArrayHandle array : handles_in(residuals_)) residuals.push_back(array ? address_of(array) : nullptr);
-  const Handles& updated = handles_in(updated_);
-  for (size_t i = 0; i < updated.size(); ++i) {
+  for (size_t i = 0; i < handles_in(updated_).size(); ++i) {
+    const Row& row = rows[i / kUpdatedPerRow];
     Operands& operands = update->targets[i / kUpdatedPerRow].operands;
     char** const places[] = {&operands.weight, &operands.master, operands.states, operands.states + 1, operands.states + 2};
-    const bool on_cpu = rows[i / kUpdatedPerRow].device == kCpu;
-    if (on_cpu && updated[i] && is_blocked(updated[i])) g_mx.unblock_chunk(chunk_of(updated[i]));
-    *places[i % kUpdatedPerRow] = updated[i] ? address_of(updated[i], on_cpu) : nullptr;
-    operands.gradient = rows[i / kUpdatedPerRow].input;
+    *places[i % kUpdatedPerRow] = updated_->address(i, row.device);
+    operands.gradient = row.input;
   }
 }
 
@@ -447,7 +454,6 @@ void EngineUse::engine_is_done(void* self) {
 }
 
 EngineUse::~EngineUse() {
-  if (in_place_) return;
   for (const Arrays& pair : arrays_) {
     g_mx.free(pair.input);
     if (pair.output && pair.output != pair.input) g_mx.free(pair.output);

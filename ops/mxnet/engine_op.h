@@ -64,10 +64,16 @@ struct HeldArrays {
   HeldArrays(const HeldArrays&) = delete;
   ~HeldArrays();
 
+  // Within an op that writes them all. A blocked layout is undone.
+  char* address(size_t index, int64_t device);
+
   Handles handles;
   Handles distinct;                        // one for each engine variable, in their order
   std::string checked_for;                 // the rows and formulas that they were last found to fit
   std::optional<Description> description;  // once they have been pushed as inputs
+
+ private:
+  std::vector<char*> gpu_addresses_;  // only oneDNN moves a dense array's memory
 };
 
 struct EngineCallback {
@@ -118,7 +124,7 @@ class EngineUse : public Use {
   std::shared_ptr<Queue> queue_;
   int priority_;
   std::pmr::vector<Arrays> arrays_{&arena_};  // handles of our own: the engine does not keep arrays alive
-  std::shared_ptr<HeldArrays> in_place_, updated_, residuals_, only_held_;  // the first may own `arrays_`
+  std::shared_ptr<HeldArrays> in_place_, updated_, residuals_, only_held_;  // the first replaces `arrays_`
   std::vector<ArrayHandle> blocked_originals_;
   Callback on_complete_{};
   bool dropped_in_push_ = false;
