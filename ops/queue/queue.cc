@@ -75,6 +75,7 @@ bool Queue::joins_bucket(Slot& slot) {
   }
   latest_ = &slot;
   latest_at_ = use.ready_at;
+  latest_is_on_gpu_ = is_on_gpu(use);
 
   const bool first = fresh_.empty(), was_due = due_;
   if (first) opened_at_ = use.ready_at;
@@ -83,7 +84,7 @@ bool Queue::joins_bucket(Slot& slot) {
   fresh_bytes_ += use.bytes;
   // Only a stream of small tensors gets the whole cycle time: for larger ones, overlap matters more.
   deadline_ = std::min(opened_at_ + (fresh_bytes_ < kWorthARound ? cycle_ : lull_), latest_at_ + lull_);
-  const bool keeps_a_gpu_busy = use.update && is_on_gpu(use) && use.bytes >= kWorthARound;
+  const bool keeps_a_gpu_busy = use.update && latest_is_on_gpu_ && use.bytes >= kWorthARound;
   due_ = due_ || !slot.followers.expected() || fresh_bytes_ >= threshold_ || keeps_a_gpu_busy;
   return first || due_ != was_due;
 }
@@ -105,7 +106,7 @@ Queue::News Queue::await_news(double seconds) {
     }
     if (time >= limit) break;
     const double until = fresh_.empty() ? limit : std::min(limit, deadline_);
-    if (!fresh_.empty() && time < latest_at_ + gpu_spin_ && is_on_gpu(*fresh_.back()->oldest)) {
+    if (latest_is_on_gpu_ && time < latest_at_ + gpu_spin_ && (!fresh_.empty() || running_)) {
       spin_for_news(lock, std::min(until, latest_at_ + gpu_spin_));
     } else if (time < start + idle_spin_) {
       spin_for_news(lock, std::min(until, start + idle_spin_));

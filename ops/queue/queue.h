@@ -128,6 +128,7 @@ class Queue {
   double cycle_ = 0, lull_ = 0;  // with no arrival for a lull, the bucket goes
   double opened_at_ = 0, latest_at_ = 0, deadline_ = 0;
   Slot* latest_ = nullptr;
+  bool latest_is_on_gpu_ = false;
   bool due_ = false;
 
   const std::shared_ptr<std::atomic<int64_t>> waited_ns_ = std::make_shared<std::atomic<int64_t>>(0);

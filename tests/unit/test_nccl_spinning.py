@@ -58,6 +58,23 @@ def test_only_a_bucket_of_gpu_tensors_is_spun_for_and_not_for_long(device, spin,
     assert (0b01, sleeps) in (attempt() for _ in range(1 if sleeps else 5))
 
 
+@pytest.mark.parametrize(("is_running", "sleeps"), [(True, False), (False, True)])
+def test_the_next_bucket_is_spun_for_while_a_gpu_batch_runs(is_running, sleeps):
+    def attempt():
+        queue = spinning_queue(LONG)
+        submit(queue, 0)
+        transfer = queue.take([name for name, _, _ in queue.misses()])
+        if not is_running:
+            transfer.finish()
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        assert Cycle(queue, Replays(), Pipeline(), None).advance(bytes(8), bytes(8), 0.02, False) is None
+        slept = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before
+        transfer.finish()
+        return slept
+
+    assert sleeps in (attempt() for _ in range(1 if sleeps else 5))
+
+
 def test_the_tensor_that_closes_the_bucket_ends_the_spin():
     queue = spinning_queue(LONG)
     open_bucket(queue, 0, cycle_seconds=LONG)
