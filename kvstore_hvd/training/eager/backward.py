@@ -16,7 +16,7 @@ is unused on all ranks, or has its sum already, is left out.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any, Protocol
 
 from kvstore_hvd.collectives.communicator import Communicator, Prepared
@@ -95,12 +95,18 @@ def _are_apart(buckets: list[_Bucket]) -> bool:
 
 
 class BackwardSums:
-    """A pass calls `written` for each gradient, and then `close` and `wait`."""
+    """A pass calls `written` for each gradient, and then `close` and `wait`. Only `parameters` have any."""
 
     def __init__(
-        self, exchange: Exchange, table: Table, gradients: Gradients, bucket_bytes: int | None
+        self,
+        exchange: Exchange,
+        table: Table,
+        parameters: Container[Parameter],
+        gradients: Gradients,
+        bucket_bytes: int | None,
     ) -> None:
         self._exchange, self._table, self._gradients = exchange, table, gradients
+        self._parameters = [each for each in table if each in parameters]
         self._bucket_bytes = bucket_bytes
         self._written: set[Parameter] = set()  # since the last exchange, so also in passes without one
         self._fresh: set[Parameter] = set()  # in this pass
@@ -119,7 +125,7 @@ class BackwardSums:
         self._holds = on_cpu and _on_one_host(self._exchange.communicator)
         self._buckets = [_Bucket(number, part[::-1]) for number, part in enumerate(parts)]
         self._bucket_of = {each: bucket for bucket in self._buckets for each in bucket.members}
-        self._unplanned = [each for each in self._table if each not in self._bucket_of]
+        self._unplanned = [each for each in self._parameters if each not in self._bucket_of]
 
     @property
     def has_own_gradients(self) -> bool:

@@ -47,7 +47,7 @@ class EagerReplica(Listener):
         self._weights = [each for each in table if each in parameters and each.role is Role.WEIGHT]
         self.first_weights = FirstWeights(exchange, table, self._weights)
         self._assigned: set[str] = set()  # keys that the script has set since the last poll
-        self.sums = BackwardSums(exchange, table, gradients, bucket_bytes)
+        self.sums = BackwardSums(exchange, table, parameters, gradients, bucket_bytes)
         self._check = ReplicaCheck(exchange, waits=True)
         self._statistics = [each for each in table if each.role is Role.STATISTIC]
         self._passes = object()
