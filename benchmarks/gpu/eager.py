@@ -93,7 +93,7 @@ def whole_steps(mixed: bool) -> list[Step]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=120)
     repeats = parser.parse_args().repeats
     os.environ["KVSTORE_HVD_FORCE_EXCHANGE"] = "1"
     hvd.init()

@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
     steps = parser.parse_args().steps
-    trainer, weights = adam_on_the_gpu([(64, 32), (64,), (10, 64), (10,)])
+    trainer, weights = adam_on_the_gpu([(64, 32), (64,), (10, 64), (10,)], WORLD.rank)
     start, used = time.monotonic(), []
     for step in range(1, steps + 1):
         for weight in weights:

@@ -35,7 +35,7 @@ def random(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def adam_on_the_gpu(shapes: list[tuple[int, ...]]) -> tuple[Any, list[Any]]:
+def adam_on_the_gpu(shapes: list[tuple[int, ...]], rank: int = 0) -> tuple[Any, list[Any]]:
     """A Trainer, and its weights."""
     if not HAS_CUDA:
         add_gpu_context()
@@ -43,7 +43,7 @@ def adam_on_the_gpu(shapes: list[tuple[int, ...]]) -> tuple[Any, list[Any]]:
     for param in params:
         param.initialize(mx.init.Zero(), mx.gpu())
         param.set_data(mx.nd.array(random(param.shape, 0), mx.cpu()))
-        param.grad()[:] = random(param.shape, 1)
+        param.grad()[:] = random(param.shape, 1 + rank)
     return mx.gluon.Trainer(params, "adam", kvstore="horovod"), [param.data() for param in params]
 
 
