@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -62,6 +63,26 @@ def our_update(runs_python: bool = False) -> Side:
         return time.perf_counter() - start
 
     return step, weights[0].asnumpy
+
+
+def engine_ops_alone() -> Step:
+    """What MXNet's engine and the device take: one step's update over and over, without its Python."""
+    trainer, weights = adam_on_the_gpu(RESNET50)
+    fused = trainer._hvd.replica._fused
+    with mock.patch.object(fused, "start", wraps=fused.start) as spy:
+        for _ in range(2):  # the first step sums apart from its update
+            for weight in weights:
+                weight._fresh_grad = True
+            trainer.step(1)
+    numbers = spy.call_args.args[0]
+
+    def step() -> float:
+        start = time.perf_counter()
+        fused.start(numbers, summed=False)
+        mx.nd.waitall()
+        return time.perf_counter() - start
+
+    return step
 
 
 def device_time() -> float:
@@ -127,9 +148,12 @@ def main() -> None:
     os.environ["KVSTORE_HVD_FORCE_EXCHANGE"] = "1"
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     title = "ResNet-50's exchange and Adam, against torch.distributed"
+    plain, busy = ((our_update(runs_python), torch_update()) for runs_python in (False, True))
+    alone = engine_ops_alone()
     works = {
-        title: compare(our_update(), torch_update(), repeats),
-        "the same while our script runs Python": compare(our_update(True), torch_update(), repeats),
+        title: compare(*plain, repeats),
+        "the same while our script runs Python": compare(*busy, repeats),
+        "the same with our engine ops alone": in_turns([alone, plain[1][0]], WARM_UPS, repeats),
     }
     torch.distributed.destroy_process_group()
     with mx.gpu():
