@@ -72,9 +72,9 @@ def test_every_optimizer_is_clean_under_memcheck():
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_powersgd_is_clean_under_compute_sanitizer(tool):
-    chosen = "not joined" if tool == "memcheck" else "several_types"  # racecheck is slow
-    run_suite_sanitized(tool, "test_powersgd_on_gpus.py", chosen, TEST_ON_CUPY="1")
+def test_compression_is_clean_under_compute_sanitizer(tool):
+    chosen = "not join" if tool == "memcheck" else "several_types"  # racecheck is slow
+    run_suite_sanitized(tool, "test_compression_on_gpus.py", chosen, TEST_ON_CUPY="1")
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
