@@ -47,6 +47,7 @@ class FatalReport:
         self._coordinators = coordinators
         self._first: Ending | None = None  # the first that this rank learned of, its own included
         self._own: Ending | None = None
+        self._fault: Ending | None = None  # a back end's, which the script's exception may overtake
         self._asks = False
         self._cause = ""  # once the report is out
         self._lock = threading.RLock()
@@ -65,9 +66,12 @@ class FatalReport:
     def blame_silent_ranks(self, fault: str) -> str:
         """A network's error shows on the ranks that are left, so this puts any that are gone before it."""
         answers = self._mail.ask_all("roll call", None, _ANSWER_SECONDS)
-        if not (silent := set(range(self._mail.size)) - set(answers)):
-            return fault
-        return f"Nothing is heard from {describe_ranks(mask_of(silent))}: killed, frozen or cut off. {fault}"
+        if silent := set(range(self._mail.size)) - set(answers):
+            ranks = describe_ranks(mask_of(silent))
+            fault = f"Nothing is heard from {ranks}: killed, frozen or cut off. {fault}"
+        if not self.has_begun:
+            self._fault = Ending(fault)
+        return fault
 
     def give(self, ending: Ending) -> None:
         """Returns once the report is out, whichever rank writes it. Any thread may call."""
@@ -136,7 +140,7 @@ class FatalReport:
         if others := {rank: each for rank, each in answers.items() if rank != self._mail.rank}:
             time.sleep(FORWARDING_SECONDS)  # what they have printed goes first
         in_order = sorted(others, key=lambda rank: (not others[rank].asks, rank))
-        endings = [ending, *filter(None, (others[rank].ending for rank in in_order))]
+        endings = list(filter(None, [self._fault, ending, *(others[rank].ending for rank in in_order)]))
         cause = describe_cause(endings, {rank: answer.errors for rank, answer in answers.items()})
         recent = describe_recent({rank: answer.recent for rank, answer in answers.items()})
         with self._lock:

@@ -108,7 +108,7 @@ def test_a_fault_of_a_back_end_ends_the_job(mpi):
     from kvstore_hvd.backends.nccl import NcclBackend
     if rank == 1:
         mark()
-        NcclBackend.fault = lambda self: "NCCL has lost a peer."
+        NcclBackend.fault = lambda self, explain: "NCCL has lost a peer."
         time.sleep(600)
     hvd.allreduce(own, name="awaited")
     """

@@ -206,6 +206,9 @@ def test_the_log_follows_standard_error_and_avoids_a_closed_one(mpi):
 
 def test_an_error_of_nccl_is_blamed_on_the_rank_that_is_gone():
     code = f"""
+    from kvstore_hvd.runtime.watchdog import Watchdog
+    end_job = Watchdog.end_job
+    Watchdog.end_job = lambda *why: (time.sleep(0.5), end_job(*why))  # the script's exception comes first
     sys.path.append({str(TESTS)!r})
     import pytest
     from support.gpu_library import Plain, WithExchangeApi
