@@ -51,7 +51,7 @@ class Flow {
   virtual void turn_around(Span, char* /* own */) const {}
   virtual void unpack(Span piece, Span part, const char* from) const = 0;
   virtual void end(Span /* piece */) const {}
-  // The piece's own memory, where it lies in one tensor that travels as it is.
+  // The piece's own memory, where it lies in one tensor that travels in its own type. A scaled input does not count.
   struct Memory {
     const char* input = nullptr;
     char* output = nullptr;

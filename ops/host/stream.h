@@ -66,7 +66,7 @@ class Stream final : public Flow {
   // A long tensor gets pieces of its own, which need no copy.
   size_t length_from(size_t begin, size_t most) const override {
     constexpr size_t kLongBytes = 256 * 1024;
-    if (!packs_unchanged()) return most;
+    if (type != wire) return most;
     for (size_t at = std::upper_bound(ends_.begin(), ends_.end(), begin) - ends_.begin(); at < ends_.size(); ++at) {
       const size_t start = at ? ends_[at - 1] : 0;
       if (start >= begin + most) break;
@@ -78,7 +78,7 @@ class Stream final : public Flow {
   Memory memory_of(Span span) const override {
     Memory memory;
     each(span, [&](const char* input, char* output, size_t, size_t part) {
-      if (part == span.count && packs_unchanged()) memory = {input, output};
+      if (part == span.count && type == wire) memory = {packs_unchanged() ? input : nullptr, output};
     });
     return memory;
   }

@@ -28,7 +28,7 @@ ENV = using(PADDLE, NO_MXNET)
 
 test_two_ranks = Suite(FILES, apart=FILES, env=ENV)
 test_three_ranks = Suite(TRAINING, 3, share=0, apart=FILES, env=ENV)
-test_two_hosts = Suite(TRAINING[1:], hosts=(1, 1), without="on_one_host", share=0, apart=FILES, env=ENV)
+test_two_hosts = Suite(TRAINING[1:], hosts=(1, 1), share=0, apart=FILES, env=ENV)
 
 
 def test_the_example_learns_the_digits():

@@ -55,12 +55,12 @@ def test_it_equals_one_process_on_the_joined_batch(optimizer, megabytes):
     assert_close(model, train(alone, on_all_data, optimizer(alone.parameters())))
 
 
-@pytest.mark.parametrize("buckets", ["held"], indirect=True)
-def test_averages_take_the_gradients_memory_on_one_host():
+@pytest.mark.parametrize("buckets", ["held", "overlapped"], indirect=True)
+def test_averages_take_the_gradients_memory():
     model, written = DataParallel(seeded(mlp, RANK), **SMALL_BUCKETS), {}
     for weight in model.parameters():
         weight.register_hook(lambda gradient, name=weight.name: written.update({name: gradient.data_ptr()}))
-    for step in range(2):
+    for step in range(3):
         model.clear_gradients()
         plain_backward(model, RANK, step, 1)
         assert {each.name: each.grad.data_ptr() for each in model.parameters()} == written

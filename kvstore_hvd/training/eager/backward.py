@@ -5,9 +5,10 @@
     after the poll    what the buckets did not carry follows, and the averages replace the gradients
 
 Ranks may write different gradients, in any order, so the buckets follow only from earlier polls. The first
-pass has none. Sums that start before the poll go to new arrays: backward may still read a gradient's memory,
-or add to it again. Those after it are made in place. On the CPUs of one host, where an exchange only takes
-cores from backward, all buckets are held until then.
+pass has none. Sums that start before the poll go to other arrays: backward may still read a gradient's
+memory, or add to it again. On the CPU they are copied back and the arrays are kept, as new memory costs page
+faults. Sums after the poll are made in place. On the CPUs of one host, where an exchange only takes cores
+from backward, all buckets are held until then.
 
 Under PowerSGD a sum changes the residuals, so its result must not be thrown away. A bucket then waits for the
 end of backward if a member has ever been written twice in a pass, and for the poll if one is missing. What
@@ -16,6 +17,7 @@ is unused on all ranks, or has its sum already, is left out.
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Collection, Container, Iterable
 from typing import Any, Protocol
 
@@ -72,6 +74,7 @@ class _Bucket:
     def __init__(self, number: int, members: list[Parameter]) -> None:
         self.name, self.members = f"bucket {number}", members
         self.label = label_of(members)
+        self.spare: list[Any] = []  # the last averages, if they were copied back
         self.reset()
 
     def reset(self) -> None:
@@ -121,8 +124,8 @@ class BackwardSums:
         like = {each: values[0] for each in in_reverse if (values := each.values())}
         parts = by_size(self._exchange, like, self._bucket_bytes, _HOST_BUCKET_BYTES, forms)
         self._forms = forms
-        on_cpu = all(self._exchange.arrays.describe(each)[1] == CPU for each in like.values())
-        self._holds = on_cpu and _on_one_host(self._exchange.communicator)
+        self._on_cpu = all(self._exchange.arrays.describe(each)[1] == CPU for each in like.values())
+        self._holds = self._on_cpu and _on_one_host(self._exchange.communicator)
         self._buckets = [_Bucket(number, part[::-1]) for number, part in enumerate(parts)]
         self._bucket_of = {each: bucket for bucket in self._buckets for each in bucket.members}
         self._unplanned = [each for each in self._parameters if each not in self._bucket_of]
@@ -185,7 +188,12 @@ class BackwardSums:
         for bucket in () if held else self._buckets:
             if not bucket.sums:
                 self._send(bucket, left_out=unused)
-        sums = {} if held else self._collect(self._buckets)
+        is_regular = not idle and not any(note["left"] for note in notes)
+        sums = (
+            {}
+            if held
+            else self._collect(self._buckets, is_regular and may_overwrite and self._may_copy_back())
+        )
         late = self._late_forms(notes, idle)
         dense = {each: form for each, form in late.items() if form != SPARSE}
         if self._has_state and dense:
@@ -239,12 +247,14 @@ class BackwardSums:
             bucket.start = self._exchange.prepare_sum(
                 bucket.name, own, first.priority, bucket.label, sum_rank
             )
+            bucket.spare = []
             bucket.layout, bucket.low_rank, bucket.sizes = layout, low_rank, gradients.sizes(own)
         bucket.addresses = gradients.addresses(own)
         bucket.is_complete = bool(plain) and self._fresh.issuperset(bucket.members)
 
     def _send(self, bucket: _Bucket, in_place: bool = False, left_out: Collection[Parameter] = ()) -> None:
-        outs = bucket.averages = [] if in_place else self._gradients.allocate(bucket.layout)
+        spare, bucket.spare = bucket.spare, []
+        outs = bucket.averages = [] if in_place else spare or self._gradients.allocate(bucket.layout)
         inputs = bucket.addresses
         outputs = inputs if in_place else self._gradients.addresses(outs)
         if left_out:  # without memory, this rank stands in for a tensor as if it had joined
@@ -257,12 +267,25 @@ class BackwardSums:
             inputs, outputs, self._gradients.addresses(bucket.residuals), bucket.own + outs
         )
 
-    def _collect(self, buckets: Iterable[_Bucket]) -> dict[Parameter, Any]:
+    def _may_copy_back(self) -> bool:
+        """Whether the memory that the buckets sent is still that of the gradients, each its own."""
+
+        def is_current(bucket: _Bucket) -> bool:
+            own = self._gradients.as_they_are(bucket.members, self._forms[bucket.members[0]])
+            return bucket.is_complete and self._gradients.addresses(own or []) == bucket.addresses
+
+        return self._on_cpu and all(map(is_current, self._buckets)) and _are_apart(self._buckets)
+
+    def _collect(self, buckets: Iterable[_Bucket], copy_back: bool = False) -> dict[Parameter, Any]:
         sums: dict[Parameter, Any] = {}
         with self._exchange.waiting():
             for bucket in buckets:
                 assert bucket.sums
                 bucket.sums.wait_on_stream()
+                if copy_back:
+                    bucket.spare, bucket.averages = bucket.averages, []
+                    for each in zip(bucket.addresses, self._gradients.addresses(bucket.spare), bucket.sizes):
+                        ctypes.memmove(*each)
                 pairs = zip(bucket.members, bucket.averages)
                 sums.update(
                     (pair for pair in pairs if pair[0] not in bucket.left_out) if bucket.left_out else pairs
