@@ -32,6 +32,7 @@ void Route::start(const Flow& flow, Span slice, Phases& phases, std::function<vo
 }
 
 void Route::run(const Flow& flow, Span slice, Phases& phases, Pipeline* beside) {
+  if (beside && network_.tiers.empty()) beside->drain();  // a wait in the window moves no pieces
   start(flow, slice, phases, nullptr);
   network_.pipeline->drain(beside);
 }

@@ -29,7 +29,7 @@ class Route {
 
   // Calls `then` when the slice is done, which may be at once. The flow and the phases must last until then.
   void start(const Flow& flow, Span slice, Phases& phases, std::function<void()> then);
-  // Returns when it is done. `beside` runs meanwhile.
+  // Returns when it is done. `beside` runs meanwhile, or to its end first.
   void run(const Flow& flow, Span slice, Phases& phases, Pipeline* beside = nullptr);
 
  private:

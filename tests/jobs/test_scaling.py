@@ -29,6 +29,7 @@ test_schedules_on_uneven_hosts_by_mpi_alone = Suite(SCHEDULES, hosts=(3, 2), env
 test_schedules_on_even_hosts = Suite(SCHEDULES, hosts=(2, 2, 2, 2), share=0)
 test_schedules_on_even_hosts_by_mpi_alone = Suite(SCHEDULES, hosts=(2, 2, 2), env=MPI_ALONE, share=0)
 test_schedules_on_one_host = Suite(SCHEDULES, 3, share=0)
+test_schedules_in_tiers_on_one_host = Suite(SCHEDULES, 4, env={"DDL_OPTIONS": "-mode b:2x2"}, share=0)
 test_schedules_in_two_blocks = Suite(SCHEDULES, 9, env=MPI_ALONE, share=0.3)
 test_schedules_in_three_blocks = Suite(SCHEDULES, 19, env=MPI_ALONE, mpi="openmpi", share=0)
 test_collectives_across_hosts = Suite(

@@ -78,3 +78,15 @@ def test_a_broadcast_keeps_every_bit(count):
         np.testing.assert_array_equal(hvd.broadcast(own, root).view("uint32"), bits(root))
         np.testing.assert_array_equal(own.view("uint32"), bits(RANK))
         np.testing.assert_array_equal(hvd.broadcast_(own, root).view("uint32"), bits(root))
+
+
+@pytest.mark.parametrize("count", [100 * KIB, 400 * KIB])
+def test_a_rank_may_wait_for_a_sum_while_another_has_asked_for_the_next(count):
+    """The round that the early rank starts must not stop the pieces that the others wait for."""
+    for _ in range(5):
+        first = hvd.allreduce_async(values(RANK, count), name="first", op=hvd.Sum)
+        if RANK:
+            first.wait()
+        second = hvd.allreduce_async(values(RANK, 10), name="second", op=hvd.Sum)
+        assert_sum(first.wait(), RANKS)
+        assert_sum(second.wait(), RANKS)
