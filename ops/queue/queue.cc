@@ -134,7 +134,9 @@ void Queue::spin_for_news(Lock& lock, double until) {
 void Queue::classify() {
   for (Slot* slot : fresh_) {
     const Use& use = *slot->oldest;
-    if (slot->bit >= 0 && use.fault.empty() && std::string_view(use.signature) == slot->cached_signature) {
+    if (slot->running && !slot->running->released) {
+      slot->head = Head::kBehindRunning;
+    } else if (slot->bit >= 0 && use.fault.empty() && std::string_view(use.signature) == slot->cached_signature) {
       offers_[slot->bit / 64] |= uint64_t(1) << slot->bit % 64;
       slot->head = Head::kOffered;
       ++offered_;
@@ -212,13 +214,16 @@ std::shared_ptr<Use> Queue::pop(Slot* slot, Head expected) {
   if (use->in_background) ++g_pending;
   slot->oldest = std::move(use->next);
   slot->head = Head::kNotReady;
+  if (slot->running) std::exchange(slot->running, nullptr)->slot = nullptr;
+  if (is_on_gpu(*use)) use->slot = nullptr;
+  else slot->running = use.get();
   if (slot->oldest && slot->oldest->ready) make_due(*slot);
   forget_if_unused(*slot);
   return use;
 }
 
 void Queue::forget_if_unused(Slot& slot) {
-  if (slot.oldest || slot.bit >= 0) return;
+  if (slot.oldest || slot.running || slot.bit >= 0) return;
   if (latest_ == &slot) latest_ = nullptr;
   slots_.erase(slots_.find(*slot.name));
 }
@@ -254,6 +259,20 @@ void Queue::count_running(size_t uses) {
 double Queue::busy_seconds() {
   Lock lock(mutex_);
   return busy_seconds_ + (running_ ? now() - busy_since_ : 0);
+}
+
+void Queue::free_names(const std::vector<std::shared_ptr<Use>>& uses) {
+  Lock lock(mutex_);
+  for (const auto& use : uses) {
+    Slot* slot = std::exchange(use->slot, nullptr);
+    if (!slot) continue;
+    slot->running = nullptr;
+    if (slot->head == Head::kBehindRunning) {
+      make_due(*slot);
+      stir();
+    }
+    forget_if_unused(*slot);
+  }
 }
 
 void Queue::finished(size_t uses) {

@@ -1,5 +1,6 @@
 // The tensor queue: the uses of every name in the order of submission. Only a name's oldest use is
-// ever offered to the other ranks, so uses of one name cannot be paired wrongly.
+// ever offered to the other ranks, so uses of one name cannot be paired wrongly. On the CPU it also waits
+// for the results of the use before it, which it may read. A GPU's streams keep that order by themselves.
 #pragma once
 
 #include <condition_variable>
@@ -35,10 +36,11 @@ class FollowerPredictor {
 };
 
 struct Slot {
-  enum class Head { kNotReady, kFresh, kOffered, kRequested };
+  enum class Head { kNotReady, kFresh, kBehindRunning, kOffered, kRequested };
   const std::string* name = nullptr;
   std::shared_ptr<Use> oldest;
   Use* newest = nullptr;
+  Use* running = nullptr;  // on the CPU: the last that was taken, until its transfer is finished
   Head head = Head::kNotReady;
   int bit = -1;  // stands for `cached_signature`
   std::string cached_signature;
@@ -63,6 +65,8 @@ class Queue {
   // Takes back a use that never became ready, and that no other thread knows of.
   void retract(Use& use);
   void mark_ready(Use& use, std::string fault = "");
+  // A transfer calls both: the first while it still has its uses, and the second once it has dropped them.
+  void free_names(const std::vector<std::shared_ptr<Use>>& uses);
   void finished(size_t uses);
   // Later uses belong to the next training step.
   void end_step();

@@ -43,6 +43,7 @@ class Transfer {
   void finish(const std::string& error) {
     if (finished_.exchange(true)) return;
     for (const auto& use : uses) release(use, error);
+    if (queue_) queue_->free_names(uses);
     const size_t count = uses.size();
     // Here the GIL is not held, and a fork still waits. After a failure, another thread may be reading them.
     if (error.empty()) uses.clear();

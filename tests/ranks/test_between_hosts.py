@@ -90,3 +90,14 @@ def test_a_rank_may_wait_for_a_sum_while_another_has_asked_for_the_next(count):
         second = hvd.allreduce_async(values(RANK, 10), name="second", op=hvd.Sum)
         assert_sum(first.wait(), RANKS)
         assert_sum(second.wait(), RANKS)
+
+
+@pytest.mark.parametrize(("count", "company"), [(10, 0), (80 * KIB, 0), (10, 4500 * KIB)])
+def test_a_name_that_is_in_flight_waits_its_turn(count, company):
+    for _ in range(5):
+        own, other = np.ones(count, "int32"), np.ones(company, "int32")
+        handles = [hvd.allreduce_async_(other, name="company", op=hvd.Sum)]
+        handles += [hvd.allreduce_async_(own, name="again", op=hvd.Sum) for _ in range(3)]
+        for handle in handles:
+            handle.wait()
+        assert set(own) == {SIZE**3}
