@@ -9,6 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import kvstore_hvd as hvd
+from kvstore_hvd.backends import tiers
 from kvstore_hvd.control.low_rank import as_matrix
 from kvstore_hvd.control.operation import DType, Kind, Operation, TensorSpec
 from support.powersgd import Reference, gradient
@@ -97,6 +98,20 @@ def test_2bit_with_the_wide_codes_of_128_ranks(monkeypatch):
     wire_dtype = Operation.wire_dtype
     monkeypatch.setattr(Operation, "wire_dtype", lambda self, dtype, _: wire_dtype(self, dtype, 128))
     assert_one_result(Bucket("2bit", SHAPES).check_step(0))
+
+
+def test_2bit_where_the_largest_host_times_the_hosts_exceeds_127(monkeypatch):
+    """As with 32 ranks on one host and one on each of 31 others. A schedule knows only that bound."""
+    tiers_by_host = tiers.tiers_by_host
+
+    def with_a_large_host(group, owners):
+        within, across = tiers_by_host(group, owners)
+        return [within._replace(most_peers=512), across]
+
+    monkeypatch.setattr(tiers, "tiers_by_host", with_a_large_host)
+    everyone_but_one = hvd.add_process_set(RANKS[1:])
+    assert_one_result(Bucket("2bit", SHAPES, process_set=everyone_but_one).check_step(0, RANKS[1:]))
+    hvd.remove_process_set(everyone_but_one)
 
 
 @each_compression
