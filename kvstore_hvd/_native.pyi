@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-def bind_mpi(isend: int, irecv: int, test: int, byte: int, /) -> None: ...
+def bind_mpi(isend: int, issend: int, irecv: int, test: int, byte: int, /) -> None: ...
 def await_request(request: int, /) -> None:
     """Poll the MPI request at this address: a short spin, then sleeps."""
 

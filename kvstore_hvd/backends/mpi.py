@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from kvstore_hvd import _native
 
-_FUNCTIONS = ("MPI_Isend", "MPI_Irecv", "MPI_Test")
+_FUNCTIONS = ("MPI_Isend", "MPI_Issend", "MPI_Irecv", "MPI_Test")
 _INLINE_BYTES = 1016  # most objects fit into the first message, beside their length
 
 
@@ -26,8 +26,8 @@ def bind_native() -> None:
         # Depending on the build, the library is a dependency of mpi4py or was loaded globally before it.
         function = getattr(library, name, None) or getattr(ctypes.CDLL(None), name)
         addresses.append(ctypes.cast(function, ctypes.c_void_p).value or 0)
-    isend, irecv, test = addresses
-    _native.bind_mpi(isend, irecv, test, MPI.BYTE.handle)
+    isend, issend, irecv, test = addresses
+    _native.bind_mpi(isend, issend, irecv, test, MPI.BYTE.handle)
 
 
 def wait(*requests: MPI.Request) -> None:

@@ -5,6 +5,8 @@
 namespace hvd {
 namespace {
 
+constexpr size_t kWorthAnAnswer = 16 * 1024;  // bytes; for less, the wait for it would double the time
+
 BitFields fields_of(const Flow& flow, const Message& message) {
   return BitFields::for_values_up_to(flow.largest_code * message.summands, flow.item);
 }
@@ -42,6 +44,12 @@ size_t Exchange::wire_bytes(const Message& message) const {
   const Flow& flow = *setup_.flow;
   const size_t count = elements_of(message.parts).count;
   return flow.largest_code ? fields_of(flow, message).packed_bytes(count) : count * flow.item;
+}
+
+// Only a peer's answer keeps a rank from running ahead, while MPI piles its messages up in the peer's memory.
+bool Exchange::is_one_way(const Step& step, int peer) const {
+  const auto answers = [&](const Message& message) { return message.peer == peer && wire_bytes(message) > 0; };
+  return (setup_.flow->root || setup_.flow->owners) && std::none_of(step.receives.begin(), step.receives.end(), answers);
 }
 
 void Exchange::begin_step() {
@@ -84,8 +92,10 @@ void Exchange::begin_step() {
       fields_of(flow, message).pack(from, elements.count, packed);
       from = std::exchange(packed, packed + bytes);
     }
+    const bool awaits_peer = bytes >= kWorthAnAnswer && is_one_way(step, message.peer);
     for (size_t at = 0; at < bytes; at += most) {
-      requests_.push_back(mpi::send(from + at, std::min(most, bytes - at), message.peer, tag, comm));
+      const size_t length = std::min(most, bytes - at);
+      requests_.push_back(mpi::send(from + at, length, message.peer, tag, comm, awaits_peer && at + length == bytes));
     }
   }
 }

@@ -46,6 +46,7 @@ class Exchange {
  private:
   Span elements_of(Span parts) const;
   size_t wire_bytes(const Message& message) const;
+  bool is_one_way(const Step& step, int peer) const;
   void begin_step();
   void end_step();
   void sum(const Step& step);

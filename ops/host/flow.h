@@ -58,6 +58,8 @@ class Flow {
   };
   virtual Memory memory_of(Span) const { return {}; }
 
+  // How long a piece may be if it has so many shares, each of about so many elements.
+  virtual size_t longest_piece(size_t shares, size_t each) const { return shares * each; }
   // How long a piece or slice that starts here should be.
   virtual size_t length_from(size_t /* begin */, size_t most) const { return most; }
 

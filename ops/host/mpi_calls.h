@@ -14,6 +14,7 @@ using Request = uintptr_t;
 
 struct Library {
   int (*isend)(const void*, int count, Handle type, int peer, int tag, Handle comm, Request*);
+  decltype(isend) issend;
   int (*irecv)(void*, int count, Handle type, int peer, int tag, Handle comm, Request*);
   int (*test)(Request*, int* done, void* status);
   Handle byte;
@@ -27,9 +28,10 @@ inline void check(int code) {
   if (code != 0) throw std::runtime_error("an MPI call failed with error code " + std::to_string(code));
 }
 
-inline Request send(const void* from, size_t bytes, int peer, int tag, Handle comm) {
+// A synchronous send ends only once the peer has begun to receive it.
+inline Request send(const void* from, size_t bytes, int peer, int tag, Handle comm, bool is_synchronous) {
   Request request = 0;
-  check(library.isend(from, int(bytes), library.byte, peer, tag, comm, &request));
+  check((is_synchronous ? library.issend : library.isend)(from, int(bytes), library.byte, peer, tag, comm, &request));
   return request;
 }
 

@@ -10,7 +10,7 @@ void Route::start(const Flow& flow, Span slice, Phases& phases, std::function<vo
   const bool alone = network_.tiers.size() == 1 && network_.tiers[0].peers.size() == 1 && host_.windows.empty();
   const bool copies = alone && stream && stream->packs_unchanged() && flow.recipe.after.factor == 1;
   if (!copies && !network_.tiers.empty() && slice.count) {
-    const size_t each = network_.piece_bytes * host_.owners / flow.item, end = slice.begin + slice.count;
+    const size_t each = flow.longest_piece(host_.owners, network_.piece_bytes / flow.item), end = slice.begin + slice.count;
     for (size_t begin = slice.begin; begin < end;) {
       const Span piece = slice.clipped(begin, host_.owners > 1 ? each : flow.length_from(begin, each));
       begin += piece.count;

@@ -4,6 +4,7 @@ namespace hvd {
 namespace {
 
 constexpr size_t kRememberedPieces = 16;
+constexpr size_t kMostUneven = 2;  // a share of a piece may be so many times its usual length
 
 char* offset_by(char* memory, int64_t bytes) { return memory ? memory + bytes : nullptr; }
 
@@ -92,6 +93,14 @@ const std::vector<size_t>& Shares::bounds(Span piece) const {
   std::vector<size_t>& made = bounds_[piece.begin] = {0};
   for (const size_t member : members_.order) made.push_back(made.back() + stretch(member, piece).count);
   return made;
+}
+
+// Where a few members have most of the values, one share would get most of a piece, whatever the number of shares.
+size_t Shares::longest_piece(size_t shares, size_t each) const {
+  std::vector<size_t> lengths(shares);
+  for (size_t index = 0; index < owners; ++index) lengths[index * shares / owners] += lengths_[members_.order[index]];
+  const size_t longest = *std::max_element(lengths.begin(), lengths.end());
+  return std::min(shares * each, size_t(__uint128_t(kMostUneven * each) * count / longest));
 }
 
 size_t Shares::bound(Span piece, size_t index, size_t parts) const { return bounds(piece)[index * owners / parts]; }

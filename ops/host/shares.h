@@ -26,6 +26,7 @@ class Shares final : public Flow {
 
   Shares(const Recipe& recipe, const Members& members);
 
+  size_t longest_piece(size_t shares, size_t each) const override;
   size_t bound(Span piece, size_t index, size_t parts) const override;
   void pack(Span piece, Span part, char* to) const override;
   void turn_around(Span piece, char* own) const override;

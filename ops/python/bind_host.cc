@@ -67,10 +67,11 @@ PyObject* owners_of_parts(PyObject*, PyObject* arguments) {
 }
 
 PyObject* bind_mpi(PyObject*, PyObject* arguments) {
-  unsigned long long isend, irecv, test, byte;
-  parse(arguments, "KKKK", &isend, &irecv, &test, &byte);
+  unsigned long long isend, issend, irecv, test, byte;
+  parse(arguments, "KKKKK", &isend, &issend, &irecv, &test, &byte);
   mpi::Library& library = mpi::library;
-  library = {as<decltype(library.isend)>(isend), as<decltype(library.irecv)>(irecv), as<decltype(library.test)>(test), byte};
+  library = {as<decltype(library.isend)>(isend), as<decltype(library.issend)>(issend), as<decltype(library.irecv)>(irecv),
+             as<decltype(library.test)>(test), byte};
   return none();
 }
 

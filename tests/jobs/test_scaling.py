@@ -8,6 +8,7 @@ import pytest
 
 from support.hosts import Hosts
 from support.jobs import run_hvdrun, run_job
+from support.links import Throttle
 from support.sample import LONG
 from support.suites import Suite
 
@@ -61,3 +62,23 @@ def test_messages_between_hosts_are_cut_to_the_transports_eager_limit(limit_kib,
     job = run_job(["-c", script], hosts=(1, 1), mpi="openmpi", env={**env, "HOROVOD_LOG_LEVEL": "info"})
     assert job.status == 0, job.output
     assert re.findall(r"have at most (\d+) KiB", job.output) == expected
+
+
+def growth_of_memory(operation, hosts):
+    job = run_job([SCRIPTS / "one_way_memory.py", operation], hosts=hosts, mpi="openmpi", deadline=120)
+    assert job.status == 0, job.output
+    return max(map(int, re.findall(r"grew by (-?\d+) MiB", job.output)))
+
+
+@LONG
+def test_a_broadcast_does_not_pile_up_before_a_slow_link():
+    with Hosts((1, 1, 1, 1)) as hosts:
+        if hosts.mode == "namespaces":
+            switch, ports = hosts.links()[0]
+            switch.batch("tc", [Throttle(4e8).command(ports[2])])
+        assert growth_of_memory("broadcast", hosts) < 8
+
+
+@LONG
+def test_a_rank_that_gets_all_of_a_reducescatter_needs_little_more_memory():
+    assert growth_of_memory("reducescatter", (8, 8, 1)) < 8
