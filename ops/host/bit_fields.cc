@@ -15,7 +15,9 @@ typedef uint64_t Word __attribute__((aligned(1), may_alias));
 constexpr size_t kRowWords = 32, kMostRows = 32;
 
 // The lowest `bits` of each integer in a word.
-uint64_t low_bits(size_t bits, size_t rows) { return ((uint64_t(1) << bits) - 1) * (~uint64_t(0) / ((uint64_t(1) << rows) - 1)); }
+uint64_t low_bits(size_t bits, size_t rows) {
+  return ((uint64_t(1) << bits) - 1) * (~uint64_t(0) / ((uint64_t(1) << rows) - 1));
+}
 
 // Where a row's bits go: `first` of them into row `at` from bit `shift` on, and the others into the next.
 struct Place {

@@ -32,13 +32,17 @@ double pop_longest_wait(Cycle::Words& words) {
 // The AND of all ranks' words, in place.
 class Conjunction final : public Flow {
  public:
-  explicit Conjunction(Cycle::Words& words) : Flow({DType::kInt64, DType::kInt64, Combiner::kMin, 1, {}}), words_(words.data()) {
+  explicit Conjunction(Cycle::Words& words)
+      : Flow({DType::kInt64, DType::kInt64, Combiner::kMin, 1, {}}), words_(words.data()) {
     count = words.size();
   }
 
   void pack(Span piece, Span part, char* to) const override { std::memcpy(to, at(piece, part), part.count * item); }
-  void unpack(Span piece, Span part, const char* from) const override { std::memcpy(at(piece, part), from, part.count * item); }
-  void reduce(void* to, const std::vector<const void*>& from, size_t elements, size_t, std::optional<size_t>) const override {
+  void unpack(Span piece, Span part, const char* from) const override {
+    std::memcpy(at(piece, part), from, part.count * item);
+  }
+  void reduce(void* to, const std::vector<const void*>& from, size_t elements, size_t,
+              std::optional<size_t>) const override {
     for (size_t index = 0; index < elements; ++index) {
       uint64_t word = ~uint64_t(0);
       for (const void* source : from) word &= static_cast<const uint64_t*>(source)[index];

@@ -7,7 +7,8 @@ namespace hvd {
 void HostStage::begin(const Setup& setup) {
   setup_ = setup;
   // To be summed, a slot has a stretch of every share. To be gathered, it has one of its writer's.
-  each_ = setup.window->slot_bytes / (setup.sums ? setup.shares : 1) / Flow::kAlignment * Flow::kAlignment / setup.flow->item;
+  const size_t bytes = setup.window->slot_bytes / (setup.sums ? setup.shares : 1);
+  each_ = bytes / Flow::kAlignment * Flow::kAlignment / setup.flow->item;
   shares_.clear();
   stretches_ = written_ = read_ = 0;
   for (size_t owner = 0; owner < setup.shares; ++owner) {

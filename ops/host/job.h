@@ -43,7 +43,8 @@ class Job {
       if (!flow_) flow_ = make_flow(plan_->recipes[type_]);
       const size_t most = is_sliced() ? plan_->slice_bytes / (link_is_slow ? 4 : 1) / flow_->item : flow_->count;
       const Span slice = Span{0, flow_->count}.clipped(done_, most);
-      const bool has_more = (done_ += slice.count) < flow_->count, finishes = !has_more && type_ + 1 == plan_->recipes.size();
+      const bool has_more = (done_ += slice.count) < flow_->count;
+      const bool finishes = !has_more && type_ + 1 == plan_->recipes.size();
       plan_->route->start(*flow_, slice, transfer_->phases, [plan = plan_, flow = flow_, transfer = transfer_, finishes] {
         if (finishes) transfer->finish("");
       });

@@ -58,7 +58,8 @@ void Pipeline::start_next() {
   const Passage& passage = piece.order.passage;
   if (Window* window = passage.summing) {
     const size_t share = size_t(window->position);
-    piece.data = piece.buffer.of_size(share < passage.shares ? flow.part(passage.piece, {share, 1}, passage.shares).count * flow.item : 0);
+    const size_t count = share < passage.shares ? flow.part(passage.piece, {share, 1}, passage.shares).count : 0;
+    piece.data = piece.buffer.of_size(count * flow.item);
     if (!passage.has_values) return begin_exchange(piece, piece.data);
     summing_.begin({&flow, window, true, passage.piece, passage.shares, passage.summands, piece.data});
     piece.state = Piece::State::kSumming;
@@ -83,7 +84,8 @@ void Pipeline::begin_exchange(Piece& piece, const char* input) {
   const size_t share = passage.summing ? size_t(passage.summing->position) : 0;
   piece.state = Piece::State::kExchanging;
   if (share < passage.shares) {
-    piece.exchange.begin({piece.order.flow, passage.schedule, passage.link, passage.piece, share, passage.shares, input, piece.data});
+    piece.exchange.begin(
+        {piece.order.flow, passage.schedule, passage.link, passage.piece, share, passage.shares, input, piece.data});
   }
 }
 

@@ -41,7 +41,8 @@ std::unique_ptr<Flow> Shares::allgather(const Transfer& transfer, const Members&
     int64_t offset = 0;
     for (size_t member = 0; member < flow->owners; offset += sizes[index][member++]) {
       char* input = member == members.own ? row.input : nullptr;
-      flow->gathered_.rows[member].push_back({input, offset_by(row.output, offset), sizes[index][member], DType::kUint8, kCpu});
+      flow->gathered_.rows[member].push_back(
+          {input, offset_by(row.output, offset), sizes[index][member], DType::kUint8, kCpu});
     }
   }
   flow->sums = false;
@@ -58,7 +59,8 @@ std::unique_ptr<Flow> Shares::update(const Transfer& transfer, const Recipe& rec
     for (size_t member = 0; member < flow->owners; ++member) {
       const Span shard = shard_of(size_t(row.bytes) / item, member, flow->owners);
       const auto bytes = int64_t(shard.count * item);
-      char *gradient = row.input + shard.begin * item, *weight = use.update->targets[index].operands.weight + shard.begin * item;
+      char* gradient = row.input + shard.begin * item;
+      char* weight = use.update->targets[index].operands.weight + shard.begin * item;
       flow->summed_.rows[member].push_back({gradient, gradient, bytes, row.type, kCpu});
       flow->gathered_.rows[member].push_back({weight, member == members.own ? nullptr : weight, bytes, row.type, kCpu});
     }
@@ -82,7 +84,9 @@ void Shares::lay_out(Side& side, const Recipe& recipe) {
 
 Span Shares::stretch(size_t member, Span piece) const {
   const size_t length = lengths_[member], unit = kAlignment / item;
-  const auto place = [&](size_t at) { return at == count ? length : size_t(__uint128_t(length) * at / count) / unit * unit; };
+  const auto place = [&](size_t at) {
+    return at == count ? length : size_t(__uint128_t(length) * at / count) / unit * unit;
+  };
   const size_t begin = place(piece.begin);
   return {begin, place(piece.begin + piece.count) - begin};
 }
@@ -119,7 +123,9 @@ void Shares::each_member(Span piece, Span part, Visitor visitor) const {
 }
 
 void Shares::pack(Span piece, Span part, char* to) const {
-  each_member(piece, part, [&](size_t member, Span span, size_t done) { summed_.streams[member].pack(span, to + done * item); });
+  each_member(piece, part, [&](size_t member, Span span, size_t done) {
+    summed_.streams[member].pack(span, to + done * item);
+  });
 }
 
 void Shares::turn_around(Span piece, char* own) const {
@@ -135,7 +141,9 @@ void Shares::turn_around(Span piece, char* own) const {
 }
 
 void Shares::unpack(Span piece, Span part, const char* from) const {
-  each_member(piece, part, [&](size_t member, Span span, size_t done) { gathered_.streams[member].unpack(span, from + done * item); });
+  each_member(piece, part, [&](size_t member, Span span, size_t done) {
+    gathered_.streams[member].unpack(span, from + done * item);
+  });
 }
 
 }  // namespace hvd

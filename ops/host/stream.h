@@ -55,7 +55,9 @@ class Stream final : public Flow {
   }
 
   void pack(Span piece, Span part, char* to) const override { pack({piece.begin + part.begin, part.count}, to); }
-  void unpack(Span piece, Span part, const char* from) const override { unpack({piece.begin + part.begin, part.count}, from); }
+  void unpack(Span piece, Span part, const char* from) const override {
+    unpack({piece.begin + part.begin, part.count}, from);
+  }
 
   void end(Span piece) const override {
     // The loops see a complex number as two, so such uses wait for the end of the transfer.
@@ -70,7 +72,8 @@ class Stream final : public Flow {
     for (size_t at = std::upper_bound(ends_.begin(), ends_.end(), begin) - ends_.begin(); at < ends_.size(); ++at) {
       const size_t start = at ? ends_[at - 1] : 0;
       if (start >= begin + most) break;
-      if ((ends_[at] - std::max(start, begin)) * item >= kLongBytes) return std::min(most, (start > begin ? start : ends_[at]) - begin);
+      const bool is_long = (ends_[at] - std::max(start, begin)) * item >= kLongBytes;
+      if (is_long) return std::min(most, (start > begin ? start : ends_[at]) - begin);
     }
     return most;
   }

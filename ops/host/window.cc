@@ -78,7 +78,8 @@ void Window::doze(uint32_t ticket, double seconds) {
 
 void Window::run(const Flow& flow, Span slice, Phases& phases) {
   const auto* stream = dynamic_cast<const Stream*>(&flow);
-  if (!flow.owners && slice.count * flow.item <= std::min(kLatencyBoundBytes, slot_bytes)) everyone_sums_all(flow, slice, phases);
+  const bool is_short = slice.count * flow.item <= std::min(kLatencyBoundBytes, slot_bytes);
+  if (!flow.owners && is_short) everyone_sums_all(flow, slice, phases);
   else if (stream && size == 2) pair_trades_slots(*stream, slice, phases);
   else everyone_sums_a_part(flow, slice, phases);
 }

@@ -46,7 +46,9 @@ class Matrix {
   Row find_p() {
     if (row_.input) {
       for (size_t k = 0; k < rank_; ++k) {
-        for (size_t j = 0; j < width_; ++j) q_[k * width_ + j] = kept_q()[k * width_ + j] + start_noise(unsigned(k), unsigned(j));
+        for (size_t j = 0; j < width_; ++j) {
+          q_[k * width_ + j] = kept_q()[k * width_ + j] + start_noise(unsigned(k), unsigned(j));
+        }
       }
       each_band([&](size_t first, Rows<Real> band, Real*) { multiply(band, q(q_), p(first)); });
     }
@@ -81,7 +83,7 @@ class Matrix {
   Real* kept_q() const { return error_ + height_ * width_; }
 
   Row row_of(std::vector<Real>& input, std::vector<Real>& output, size_t length) const {
-    const auto memory = [](std::vector<Real>& each) { return each.empty() ? nullptr : reinterpret_cast<char*>(each.data()); };
+    const auto memory = [](auto& each) { return each.empty() ? nullptr : reinterpret_cast<char*>(each.data()); };
     return {memory(input), memory(output), int64_t(rank_ * length * sizeof(Real)), kTypeOf<Real>, kCpu};
   }
 
@@ -92,7 +94,8 @@ class Matrix {
     std::vector<Real> cast(row_.type == kTypeOf<Real> ? 0 : most * width_);
     for (size_t first = 0; first < height_; first += most) {
       const char* input = row_.input + first * width_ * item_size(row_.type);
-      Rows<Real> band{reinterpret_cast<const Real*>(input), error_ + first * width_, std::min(most, height_ - first), width_};
+      const size_t rows = std::min(most, height_ - first);
+      Rows<Real> band{reinterpret_cast<const Real*>(input), error_ + first * width_, rows, width_};
       if (!cast.empty()) {
         convert(cast.data(), kTypeOf<Real>, input, row_.type, band.count * width_, 1);
         band.gradient = cast.data();

@@ -108,7 +108,8 @@ template <class Real>
 void multiply(Rows<Real> m, Factor<Real> q, Factor<Real> p) {
   each_block<2>(m.count, p.rank, [=](auto rows, size_t row, size_t k) {
     const size_t at = row * m.width;
-    multiply_block<rows>(m.gradient + at, m.error + at, m.width, q.data + k * q.stride, p.data + k * p.stride + row, p.stride);
+    multiply_block<rows>(m.gradient + at, m.error + at, m.width, q.data + k * q.stride, p.data + k * p.stride + row,
+                         p.stride);
   });
 }
 
@@ -116,7 +117,8 @@ template <class Real>
 void add_transposed_product(Rows<Real> m, Factor<Real> p, Factor<Real> q) {
   each_block<4>(m.count, p.rank, [=](auto rows, size_t row, size_t k) {
     const size_t at = row * m.width;
-    add_block<rows, Real>(m.gradient + at, m.error + at, m.width, {p.data + k * p.stride + row, p.stride}, q.data + k * q.stride);
+    add_block<rows, Real>(m.gradient + at, m.error + at, m.width, {p.data + k * p.stride + row, p.stride},
+                          q.data + k * q.stride);
   });
 }
 

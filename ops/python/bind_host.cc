@@ -49,7 +49,8 @@ PyObject* sum_schedule(PyObject*, PyObject* arguments) {
   parse(arguments, "O(nn)np", &sequence, &first, &all, &bytes, &shares);
   const std::vector<Tier> tiers = tiers_of(sequence);
   const Summands summands{size_t(first), size_t(all)};
-  return to_python(shares ? sharing_schedule(tiers, summands) : allreduce_schedule(tiers, summands, halving_levels(tiers, bytes)));
+  if (shares) return to_python(sharing_schedule(tiers, summands));
+  return to_python(allreduce_schedule(tiers, summands, halving_levels(tiers, bytes)));
 }
 
 PyObject* broadcast_schedule(PyObject*, PyObject* arguments) {
@@ -155,11 +156,12 @@ PyObject* create(PyObject*, PyObject* arguments) {
   PyObject *pipeline, *comm, *tiers, *windows;
   int tag;
   Py_ssize_t message_bytes, piece_bytes, first, all, owners;
-  parse(arguments, "O(O!in)On(nn)On", &pipeline, &PyLong_Type, &comm, &tag, &message_bytes, &tiers, &piece_bytes, &first, &all,
-        &windows, &owners);
+  parse(arguments, "O(O!in)On(nn)On", &pipeline, &PyLong_Type, &comm, &tag, &message_bytes, &tiers, &piece_bytes,
+        &first, &all, &windows, &owners);
   const Link link{mpi::Handle(PyLong_AsUnsignedLongLongMask(comm)), tag, size_t(message_bytes)};
+  const Summands summands{size_t(first), size_t(all)};
   return Class<Route>::wrap(std::make_shared<Route>(
-      Route::Network{Class<Pipeline>::get(pipeline), link, tiers_of(tiers), size_t(piece_bytes), {size_t(first), size_t(all)}},
+      Route::Network{Class<Pipeline>::get(pipeline), link, tiers_of(tiers), size_t(piece_bytes), summands},
       Route::Host{from_sequence(windows, [](PyObject* window) { return Class<Window>::get(window); }), size_t(owners)}));
 }
 

@@ -119,7 +119,9 @@ std::shared_ptr<Use> push_arrays(PyObject* self, PyObject* arguments, bool track
   int overflow;
   const long priority = PyLong_AsLongAndOverflow(number, &overflow);
   require(priority != -1 || !PyErr_Occurred());
-  if (overflow || priority != int(priority)) throw std::invalid_argument("A priority must fit into 32 bits. Use a smaller one.");
+  if (overflow || priority != int(priority)) {
+    throw std::invalid_argument("A priority must fit into 32 bits. Use a smaller one.");
+  }
   refuse_in_child();
   run_self_test();
   const auto use = use_of(self, operation, int(priority), inputs, outputs);

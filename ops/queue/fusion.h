@@ -23,7 +23,8 @@ inline std::vector<std::vector<int32_t>> fuse(const std::vector<Traits>& entries
   };
   std::vector<int32_t> order(entries.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return entries[a].priority > entries[b].priority; });
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int32_t a, int32_t b) { return entries[a].priority > entries[b].priority; });
   std::vector<std::vector<int32_t>> batches;
   std::unordered_map<int64_t, Open> open;  // by class
   for (const int32_t index : order) {

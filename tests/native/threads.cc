@@ -89,7 +89,8 @@ void run_rank(char* memory, int rank, int size) {
   const auto queue = std::make_shared<Queue>();
   const auto window = std::make_shared<Window>(memory, kSlotBytes, rank, size, 10e-6);
   const auto route_of = [&](const std::shared_ptr<Pipeline>& pipeline) {
-    return std::make_shared<Route>(Route::Network{pipeline, {}, {}, 0, {size_t(size), size_t(size)}}, Route::Host{{window}, size_t(size)});
+    return std::make_shared<Route>(Route::Network{pipeline, {}, {}, 0, {size_t(size), size_t(size)}},
+                                   Route::Host{{window}, size_t(size)});
   };
   const auto pipeline = std::make_shared<Pipeline>();
   const auto route = route_of(pipeline);
@@ -101,7 +102,8 @@ void run_rank(char* memory, int rank, int size) {
   for (int caller = 0; caller < kCallers; ++caller) threads.emplace_back(call, std::ref(*queue), caller, rank, size);
   threads.emplace_back([&] {  // the watchdog
     for (; !ended; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
-      queue->outstanding(), queue->longest_wait(), queue->running_for(), queue->busy_seconds(), queue->wake(), cycle.lateness();
+      queue->outstanding(), queue->longest_wait(), queue->running_for(), queue->busy_seconds();
+      queue->wake(), cycle.lateness();
     }
   });
   coordinate(queue, cycle, route);
