@@ -10,18 +10,11 @@ namespace {
 
 constexpr size_t kK = kVectorsAtOnce;
 
-#ifdef HVD_AVX2
-template <class Loop>
-HVD_AVX2 void run_with_avx2(Loop loop) {
-  loop();
-}
-#endif
-
 // Calls loop(number of rows as a constant, first row, first vector). Taking several rows at once spares
 // loads of Q, which is too large for the first-level cache.
 template <size_t kRows, class Loop>
 void each_block(size_t rows, size_t rank, Loop loop) {
-  const auto all = [=] {
+  with_simd([=] {
     size_t row = 0;
     for (; row + kRows <= rows; row += kRows) {
       for (size_t k = 0; k < rank; k += kK) loop(std::integral_constant<size_t, kRows>(), row, k);
@@ -29,11 +22,7 @@ void each_block(size_t rows, size_t rank, Loop loop) {
     for (; row < rows; ++row) {
       for (size_t k = 0; k < rank; k += kK) loop(std::integral_constant<size_t, 1>(), row, k);
     }
-  };
-#ifdef HVD_AVX2
-  if (g_avx2) return run_with_avx2(all);
-#endif
-  all();
+  });
 }
 
 template <size_t kRows, class Real>
