@@ -36,10 +36,11 @@ def load(messages, run):
 def check_sums(size, lengths):
     results = {Simulation(flat_schedules(size, nbytes)).result() for nbytes in lengths}
     sharing = Simulation(flat_schedules(size, 0, shares=True))
-    assert results == {sharing.result()}, "the order of the sums depends on the size"
-    assert sharing.result().ranks == everyone(size)
+    total = sharing.result()
+    assert results == {total}, "the order of the sums depends on the size"
+    assert total.ranks == everyone(size)
     owners = _native.owners_of_parts(size)
-    assert sharing.at_turn == {rank: ((part, part + 1), sharing.result()) for part, rank in enumerate(owners)}
+    assert sharing.at_turn == {rank: ((part, part + 1), total) for part, rank in enumerate(owners)}
 
 
 def test_every_element_is_summed_in_one_order_whatever_the_size_of_its_piece():
