@@ -18,6 +18,7 @@ _NUMPY_DTYPES: dict[Any, DType] = {
     np.dtype(dtype.name): dtype for dtype in DType if dtype is not DType.bfloat16
 }
 _READ_ONLY = "This array is read-only. Use the form without the trailing underscore, or pass a copy."
+_NO_VALUES = "This tensor has no memory: it is not initialized yet, or was cleared. Give it values first."
 
 
 @cache
@@ -73,6 +74,8 @@ class Source:
         self.device = CPU
 
     def _read_paddle(self, tensor: Any) -> None:
+        if paddle_tensors.lacks_values(tensor):
+            raise ValueError(_NO_VALUES)
         if not tensor.is_dense():
             raise TypeError(
                 "This tensor is sparse. Only allreduce takes one: an embedding's gradient, and not in a "
@@ -103,6 +106,8 @@ class Source:
                 if copy is None or not (exported := dlpack.export(dense := copy(), pointer)).dense:
                     raise ValueError("This array has gaps or is transposed. Pass a row-major copy.")
                 self._dense = dense
+        if exported.spec.nbytes and not exported.address:
+            raise ValueError(_NO_VALUES)
         self.address, self.spec, self._keep = exported.address, exported.spec, exported.keep
 
     def write_back(self) -> Any:

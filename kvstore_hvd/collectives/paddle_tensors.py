@@ -29,6 +29,11 @@ def is_selected_rows(value: Any) -> bool:
     return is_tensor(value) and value.is_selected_rows()
 
 
+def lacks_values(tensor: Any) -> bool:
+    """As under `LazyGuard`, or after its memory was released."""
+    return not tensor._is_initialized() and 0 not in tensor.shape
+
+
 def type_name(dtype: Any) -> str:
     if id(dtype) not in _TYPE_NAMES:
         _TYPE_NAMES[id(dtype)] = str(dtype).rpartition(".")[2], dtype

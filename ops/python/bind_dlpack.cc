@@ -83,17 +83,14 @@ Export export_in(PyObject* capsule) {
   return is_versioned ? Export(*static_cast<Versioned*>(pointer)) : Export(*static_cast<DlTensor*>(pointer));
 }
 
-// A new reference, or null.
-PyObject* class_attribute(PyObject* object, const char* name) {
-  PyObject* found = PyObject_GetAttrString(reinterpret_cast<PyObject*>(Py_TYPE(object)), name);
-  if (!found) PyErr_Clear();
-  return found;
+bool class_has(PyObject* object, const char* name) {
+  return PyObject_HasAttrString(reinterpret_cast<PyObject*>(Py_TYPE(object)), name);
 }
 
 const ExchangeApi* api_of(PyObject* array) {
-  PyObject* found = class_attribute(array, "__dlpack_c_exchange_api__");
-  if (!found) return nullptr;
-  const Ref capsule(found);
+  constexpr char kName[] = "__dlpack_c_exchange_api__";
+  if (!class_has(array, kName)) return nullptr;
+  const Ref capsule(PyObject_GetAttrString(reinterpret_cast<PyObject*>(Py_TYPE(array)), kName));
   if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return nullptr;
   auto api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   while (api && api->major != 1) api = api->older;
@@ -119,11 +116,21 @@ class Exports {
   std::vector<Versioned*> held_;
 };
 
+bool answers_yes(PyObject* array, PyObject* method) {
+  return Ref(PyObject_CallMethodObjArgs(array, method, nullptr)) == Py_True;
+}
+
 // PyTorch may only mark a view as negated or conjugated, which DLPack cannot say.
 bool is_marked(PyObject* array, DType type) {
-  static PyObject *const is_neg = PyUnicode_InternFromString("is_neg"), *const is_conj = PyUnicode_InternFromString("is_conj");
-  const auto holds = [&](PyObject* name) { return Ref(PyObject_CallMethodObjArgs(array, name, nullptr)) == Py_True; };
-  return holds(is_neg) || (type != scalar_type(type) && holds(is_conj));
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  static PyObject* const is_conj = PyUnicode_InternFromString("is_conj");
+  return answers_yes(array, is_neg) || (type != scalar_type(type) && answers_yes(array, is_conj));
+}
+
+// Paddle's export takes any tensor for a dense one, and reads stray memory if it is sparse or cleared.
+bool is_safe_to_export(PyObject* array) {
+  static PyObject* const is_dense = PyUnicode_InternFromString("is_dense");
+  return answers_yes(array, is_dense);
 }
 
 PyObject* take_in(PyObject*, PyObject* arguments) {
@@ -135,17 +142,16 @@ PyObject* take_in(PyObject*, PyObject* arguments) {
   std::vector<Row> rows;
   const ExchangeApi* api = nullptr;
   PyTypeObject* seen = &PyCapsule_Type;
-  bool may_be_marked = false;
+  bool may_be_marked = false, may_be_unsafe = false;
   for (Py_ssize_t i = 0; i < PyList_Size(arrays); ++i) {
     PyObject* array = PyList_GetItem(arrays, i);
     if (Py_TYPE(array) != seen) {
       const ExchangeApi* own = api_of(array);
       if (!own || (i > 0 && own != api)) return none();  // another library has other streams
       api = own, seen = Py_TYPE(array);
-      PyObject* method = class_attribute(array, "is_neg");
-      may_be_marked = method;
-      Py_XDECREF(method);
+      may_be_marked = class_has(array, "is_neg"), may_be_unsafe = class_has(array, "is_dense");
     }
+    if (may_be_unsafe && !is_safe_to_export(array)) return none();
     const std::optional<Export> exported = api ? exports->add(*api, array) : export_in(array);
     if (!exported) return none();
     const DlTensor& tensor = exported->tensor;

@@ -98,6 +98,19 @@ def test_other_uses_of_sparse_tensors_are_refused():
             call()
 
 
+@pytest.mark.parametrize("release", ["_clear", "_clear_data", "_clear_dataptr", None])
+@pytest.mark.parametrize("call", [hvd.allreduce, hvd.allreduce_])
+def test_a_tensor_without_memory_is_refused(call, release):
+    if release:
+        getattr(tensor := paddle.ones([3]), release)()
+    else:
+        with paddle.LazyGuard():
+            tensor = nn.Linear(2, 2).weight
+    with pytest.raises(ValueError, match="has no memory"):
+        call(tensor)
+    assert hvd.allreduce(paddle.to_tensor(RANK + 1.0), op=hvd.Max).item() == SIZE
+
+
 @pytest.mark.parametrize("form", ["layer", "state_dict", "parameters", "named_parameters"])
 def test_parameters_are_broadcast_and_checked(form):
     def given():
