@@ -2,61 +2,18 @@
 
 #include <cstdlib>
 #include <cstring>
-#include <numeric>
 
 namespace hvd {
 namespace {
 
-struct Context {
-  int32_t type, id;
-};
-constexpr int kGpuContext = 2, kDenseStorage = 0;
 // With kAsync the op runs on the pushing thread if its arrays are ready. Otherwise it runs on its
 // context's worker, and a pinned-CPU id that nobody uses has one that never queues behind compute.
 constexpr Context kOwnWorker{3, 63};
 constexpr int kNormalProperty = 0, kAsyncProperty = 4;
 constexpr size_t kUpdatedPerRow = 5;
 
-// An NDArray returned by value. The destructor makes the compiler return it through a hidden
-// pointer, as MXNet does; MXNDArrayFree runs the real one.
-struct OpaqueArray {
-  alignas(16) char bytes[2048];
-  ~OpaqueArray() {}
-};
-
-// The head of DLPack's DLManagedTensor.
-struct DlpackTensor {
-  char* data;
-};
-
-struct Mxnet {
-  int version;
-  int (*push)(void* run, void* parameter, void (*deleter)(void*), const Context*, ArrayHandle* reads, int,
-              ArrayHandle* writes, int, const int* property, int priority, const char* name, bool wait);
-  int (*shallow_copy)(ArrayHandle, ArrayHandle*);
-  int (*free)(ArrayHandle);
-  int (*shape)(ArrayHandle, int* ndim, const int64_t** dims);
-  int (*dtype)(ArrayHandle, int*);
-  int (*storage_type)(ArrayHandle, int*);
-  int (*context)(ArrayHandle, int* type, int* id);
-  int (*data)(ArrayHandle, char**);
-  int (*to_dlpack)(ArrayHandle, DlpackTensor**);
-  int (*free_dlpack)(DlpackTensor*);
-  const char* (*last_error)();
-  int (*is_fresh)(ArrayHandle, int*);
-  int (*set_fresh)(ArrayHandle, int);
-  // For oneDNN's blocked layouts; builds without oneDNN lack them.
-  bool (*chunk_is_blocked)(void* chunk);
-  void (*unblock_chunk)(void* chunk);
-  OpaqueArray (*unblocked_copy)(ArrayHandle);
-} g_mx;
-
 constexpr char kEarlierFailure[] = "an earlier operation on its array failed";
 thread_local EngineUse* t_pushing;
-
-void check(int status) {
-  if (status != 0) throw std::runtime_error(g_mx.last_error());
-}
 
 // MXNet 2's engines that end in "Async" finish a GPU op before its kernels do. Only their workers wait
 // for the kernels, so there the op must never run on the pushing thread.
@@ -64,47 +21,6 @@ const int& op_property() {
   static const char* const engine = std::getenv("MXNET_ENGINE_TYPE");
   static const int property = engine && std::strstr(engine, "Async") ? kNormalProperty : kAsyncProperty;
   return property;
-}
-
-// An NDArray starts with the pointer to its chunk, which owns the memory and the engine variable.
-void* chunk_of(ArrayHandle array) { return *static_cast<void**>(array); }
-
-bool is_blocked(ArrayHandle array) { return g_mx.chunk_is_blocked && g_mx.chunk_is_blocked(chunk_of(array)); }
-
-// On a blocked array MXNDArrayGetData would wait for the engine, and so for this very op. Where the
-// layout cannot be known, the slower DLPack export at least fails.
-char* address_of(ArrayHandle array) {
-  if (g_mx.chunk_is_blocked || describe_array(array).device != kCpu) {
-    char* data;
-    check(g_mx.data(array, &data));
-    return data;
-  }
-  DlpackTensor* tensor;
-  check(g_mx.to_dlpack(array, &tensor));
-  char* data = tensor->data;
-  g_mx.free_dlpack(tensor);
-  return data;
-}
-
-ArrayHandle own_handle(ArrayHandle array) {
-  ArrayHandle copy;
-  check(g_mx.shallow_copy(array, &copy));
-  return copy;
-}
-
-ArrayHandle unblocked_copy(ArrayHandle array) {
-  return new (::operator new(sizeof(OpaqueArray))) OpaqueArray(g_mx.unblocked_copy(array));
-}
-
-// The elements of a dense array of this type on this device, or -1 for any other.
-int64_t size_if(ArrayHandle array, DType type, int64_t device) {
-  const ArrayFacts facts = describe_array(array);
-  int code, ndim;
-  const int64_t* dims;
-  check(g_mx.dtype(array, &code));
-  check(g_mx.shape(array, &ndim, &dims));
-  const int64_t size = std::accumulate(dims, dims + std::max(ndim, 0), int64_t(1), std::multiplies<>());
-  return facts.storage_type == kDenseStorage && facts.device == device && DType(code) == type ? size : -1;
 }
 
 // An empty shard is given one element, as MXNet has no empty arrays in its classic mode.
@@ -125,97 +41,7 @@ const Handles& handles_in(const std::shared_ptr<HeldArrays>& held) {
   return held ? held->handles : none;
 }
 
-bool by_chunk(ArrayHandle a, ArrayHandle b) { return std::less<void*>()(chunk_of(a), chunk_of(b)); }
-
-bool in_one_chunk(ArrayHandle a, ArrayHandle b) { return chunk_of(a) == chunk_of(b); }
-
-// The engine takes each variable once, and views of one array share theirs.
-void keep_distinct(Handles& arrays) {
-  if (arrays.size() < 2) return;
-  std::sort(arrays.begin(), arrays.end(), by_chunk);
-  arrays.erase(std::unique(arrays.begin(), arrays.end(), in_one_chunk), arrays.end());
-}
-
-// For two that `keep_distinct` has ordered.
-void add_distinct(Handles& arrays, const Handles& more) {
-  Handles all(arrays.get_allocator());
-  all.reserve(arrays.size() + more.size());
-  std::set_union(arrays.begin(), arrays.end(), more.begin(), more.end(), std::back_inserter(all), by_chunk);
-  arrays.swap(all);
-}
-
 }  // namespace
-
-void bind_mxnet(int version, const std::function<void*(const char*)>& lookup) {
-  const auto find = [&](auto& function, const char* name, bool required = true) {
-    function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(lookup(name));
-    if (required && !function) throw std::invalid_argument(std::string("MXNet lacks the function for ") + name);
-  };
-  g_mx.version = version;
-  find(g_mx.push, "push");
-  find(g_mx.shallow_copy, "shallow_copy");
-  find(g_mx.free, "free");
-  find(g_mx.shape, "shape");
-  find(g_mx.dtype, "dtype");
-  find(g_mx.storage_type, "storage_type");
-  find(g_mx.context, "context");
-  find(g_mx.data, "data");
-  find(g_mx.to_dlpack, "to_dlpack");
-  find(g_mx.free_dlpack, "free_dlpack");
-  find(g_mx.last_error, "last_error");
-  find(g_mx.is_fresh, "is_fresh");
-  find(g_mx.set_fresh, "set_fresh");
-  find(g_mx.chunk_is_blocked, "chunk_is_blocked", false);
-  find(g_mx.unblock_chunk, "unblock_chunk", g_mx.chunk_is_blocked != nullptr);
-  find(g_mx.unblocked_copy, "unblocked_copy", g_mx.chunk_is_blocked != nullptr);
-}
-
-ArrayFacts describe_array(ArrayHandle array) {
-  int storage_type, context_type, context_id;
-  check(g_mx.storage_type(array, &storage_type));
-  check(g_mx.context(array, &context_type, &context_id));
-  return {storage_type, context_type == kGpuContext ? context_id : kCpu, chunk_of(array)};
-}
-
-bool take_fresh_marks(const Handles& arrays) {
-  for (ArrayHandle array : arrays) {
-    int fresh;
-    check(g_mx.is_fresh(array, &fresh));
-    if (!fresh) return false;
-  }
-  for (ArrayHandle array : arrays) check(g_mx.set_fresh(array, 0));
-  return true;
-}
-
-bool can_receive(ArrayHandle output, ArrayHandle input) {
-  const auto layout = [](ArrayHandle array) {
-    int type, ndim;
-    const int64_t* dims;
-    check(g_mx.dtype(array, &type));
-    check(g_mx.shape(array, &ndim, &dims));
-    return std::pair(type, std::vector<int64_t>(dims, dims + std::max(ndim, 0)));
-  };
-  const ArrayFacts to = describe_array(output), from = describe_array(input);
-  return to.storage_type == kDenseStorage && from.storage_type == kDenseStorage && to.device == from.device &&
-         (output == input || to.variable != from.variable) && layout(output) == layout(input);
-}
-
-DenseArray dense_array(ArrayHandle array) {
-  int type, ndim;
-  const int64_t* dims;
-  check(g_mx.dtype(array, &type));
-  check(g_mx.shape(array, &ndim, &dims));
-  return {address_of(array), DType(type), {dims, dims + std::max(ndim, 0)}};
-}
-
-void free_array(ArrayHandle array) { g_mx.free(array); }
-
-bool read_blocked(ArrayHandle array, char* target, size_t bytes) {
-  if (!is_blocked(array)) return false;
-  const std::unique_ptr<void, void (*)(ArrayHandle)> copy(unblocked_copy(array), free_array);
-  std::memcpy(target, address_of(copy.get()), bytes);
-  return true;
-}
 
 void fail_array(ArrayHandle array, const std::string& message) {
   static constexpr auto fail_v1 = [](void*, EngineCallback* done, std::runtime_error* error) {
@@ -228,27 +54,6 @@ void fail_array(ArrayHandle array, const std::string& message) {
   void* run = g_mx.version >= 20000 ? reinterpret_cast<void*>(+fail_v2) : reinterpret_cast<void*>(+fail_v1);
   check(g_mx.push(run, new std::runtime_error(message), drop, &kOwnWorker, nullptr, 0, &array, 1, &kAsyncProperty, 0,
                   "kvstore_hvd", false));
-}
-
-Description::Description(const Handles& inputs, std::pmr::memory_resource* memory) : words(memory), rows(memory) {
-  rows.reserve(inputs.size());
-  for (ArrayHandle input : inputs) {
-    const ArrayFacts facts = describe_array(input);
-    if (facts.storage_type != kDenseStorage) {
-      throw SparseArrayError("This operation takes dense arrays. Convert with tostype('default').");
-    }
-    int code, ndim;
-    const int64_t* dims;
-    check(g_mx.dtype(input, &code));
-    check(g_mx.shape(input, &ndim, &dims));
-    int64_t bytes = int64_t(item_size(DType(code)));
-    if (!bytes) throw UnsupportedTypeError("This array's type cannot be exchanged. Cast it with astype().");
-    if (ndim < 0 || !facts.variable) throw std::invalid_argument("This array has no shape yet. Give it one first.");
-    for (int i = 0; i < ndim; ++i) bytes *= std::max<int64_t>(dims[i], 0);
-    words.insert(words.end(), {code, facts.device, ndim});
-    words.insert(words.end(), dims, dims + ndim);
-    rows.push_back({nullptr, nullptr, bytes, DType(code), facts.device});
-  }
 }
 
 void EngineUse::describe(const Description& inputs, std::string_view operation) {
@@ -282,26 +87,6 @@ EngineUse::EngineUse(std::shared_ptr<Queue> queue, std::string_view operation, i
     ArrayHandle input = own_handle(inputs[i]);
     arrays_.push_back({input, outputs[i] == inputs[i] ? input : outputs[i] ? own_handle(outputs[i]) : nullptr, false});
   }
-}
-
-HeldArrays::HeldArrays(const Handles& arrays) : gpu_addresses_(arrays.size()) {
-  for (ArrayHandle array : arrays) handles.push_back(array ? own_handle(array) : nullptr);
-  std::remove_copy(handles.begin(), handles.end(), std::back_inserter(distinct), nullptr);
-  keep_distinct(distinct);
-}
-
-HeldArrays::~HeldArrays() {
-  for (ArrayHandle array : handles) {
-    if (array) g_mx.free(array);
-  }
-}
-
-char* HeldArrays::address(size_t index, int64_t device) {
-  const ArrayHandle array = handles[index];
-  if (!array || gpu_addresses_[index]) return gpu_addresses_[index];
-  if (device != kCpu) return gpu_addresses_[index] = address_of(array);
-  if (is_blocked(array)) g_mx.unblock_chunk(chunk_of(array));
-  return address_of(array);
 }
 
 void EngineUse::attach(std::shared_ptr<Update> planned, std::shared_ptr<HeldArrays> held) {
@@ -414,16 +199,13 @@ void EngineUse::find_addresses() {
       continue;
     }
     auto& [input, output, input_is_written] = arrays_[i];
-    if (is_blocked(input)) {
-      if (input_is_written) {
-        g_mx.unblock_chunk(chunk_of(input));
-      } else {
-        // Other ops may be reading it now, so it must stay as it is.
-        blocked_originals_.push_back(input);
-        input = unblocked_copy(input);
-      }
+    if (input_is_written) {
+      unblock(input);
+    } else if (is_blocked(input)) {  // other ops may be reading it now, so it must stay as it is
+      blocked_originals_.push_back(input);
+      input = unblocked_copy(input);
     }
-    if (output && is_blocked(output)) g_mx.unblock_chunk(chunk_of(output));
+    if (output) unblock(output);
     rows[i].input = address_of(input);
     rows[i].output = output == input ? rows[i].input : output ? address_of(output) : nullptr;
   }

@@ -1,80 +1,18 @@
 // The asynchronous MXNet engine op: it makes a use ready when the engine grants the arrays, and
-// holds them until the use completes. MXNet is reached only through addresses that Python supplies.
+// holds them until the use completes.
 #pragma once
 
-#include <functional>
-#include <optional>
 #include <stdexcept>
 #include <string_view>
 
+#include "mxnet/arrays.h"
 #include "queue/queue.h"
 #include "update/update.h"
 
 namespace hvd {
 
-using ArrayHandle = void*;
-using Handles = std::pmr::vector<ArrayHandle>;
-
-// `lookup` gives a function's address by the names in engine_op.cc, or null.
-void bind_mxnet(int version, const std::function<void*(const char*)>& lookup);
-
-struct ArrayFacts {
-  int storage_type;
-  int64_t device;
-  void* variable;  // the same for all views of one array
-};
-ArrayFacts describe_array(ArrayHandle array);
-
-// Whether both are dense, alike in type, shape and device, and the same array or without shared memory.
-bool can_receive(ArrayHandle output, ArrayHandle input);
-
-// For arrays that no op is using, in the plain layout.
-struct DenseArray {
-  char* data;
-  DType type;
-  std::vector<int64_t> shape;
-};
-DenseArray dense_array(ArrayHandle array);
-void free_array(ArrayHandle array);
-// For an array that no op is writing. If it has a blocked layout, copies its values and returns true.
-bool read_blocked(ArrayHandle array, char* target, size_t bytes);
 // Reading the array will raise this.
 void fail_array(ArrayHandle array, const std::string& message);
-// If backward has written the gradients of all, it marks them stale and returns true.
-bool take_fresh_marks(const Handles& arrays);
-
-struct SparseArrayError : std::invalid_argument {
-  using std::invalid_argument::invalid_argument;
-};
-struct UnsupportedTypeError : std::invalid_argument {
-  using std::invalid_argument::invalid_argument;
-};
-
-// What a use says and knows of its inputs before it has their addresses.
-struct Description {
-  explicit Description(const Handles& inputs, std::pmr::memory_resource* memory = std::pmr::get_default_resource());
-
-  std::pmr::vector<int64_t> words;  // of a signature, for each tensor
-  std::pmr::vector<Row> rows;
-};
-
-// Handles of our own, where some may be null. Making and checking them costs more than the rest of a push.
-struct HeldArrays {
-  explicit HeldArrays(const Handles& arrays);
-  HeldArrays(const HeldArrays&) = delete;
-  ~HeldArrays();
-
-  // Within an op that writes them all. A blocked layout is undone.
-  char* address(size_t index, int64_t device);
-
-  Handles handles;
-  Handles distinct;                        // one for each engine variable, in their order
-  std::string checked_for;                 // the rows and formulas that they were last found to fit
-  std::optional<Description> description;  // once they have been pushed as inputs
-
- private:
-  std::vector<char*> gpu_addresses_;  // only oneDNN moves a dense array's memory
-};
 
 struct EngineCallback {
   void (*function)(void* engine, void* parameter, const std::runtime_error* error);

@@ -64,7 +64,8 @@ inline void finish_lamb(T* weight, const T* mean, const T* variance, size_t coun
     add_squares(weights, weight + begin, part);
     add_squares(directions, block, part);
   }
-  const T rate = lamb_rate(std::accumulate(weights, weights + kLanes, 0.0), std::accumulate(directions, directions + kLanes, 0.0), c);
+  const T rate = lamb_rate(std::accumulate(weights, weights + kLanes, 0.0),
+                           std::accumulate(directions, directions + kLanes, 0.0), c);
 #pragma GCC ivdep
   for (size_t i = 0; i < count; ++i) weight[i] -= rate * lamb_direction(weight[i], mean[i], variance[i], c);
 }
@@ -83,7 +84,8 @@ inline void update_all(const Operands& all, size_t count, const Coefficients& c)
     if (!is_lamb) convert(at.weight, at.type, at.master, DType::kFloat32, part, 1);
   }
   if (!is_lamb) return;
-  finish_lamb(as_numbers(all.master ? all.master : all.weight), as_numbers(all.states[0]), as_numbers(all.states[1]), count, c);
+  T* const weight = as_numbers(all.master ? all.master : all.weight);
+  finish_lamb(weight, as_numbers(all.states[0]), as_numbers(all.states[1]), count, c);
   if (all.master) convert(all.weight, all.type, all.master, DType::kFloat32, count, 1);
 }
 
