@@ -143,6 +143,19 @@ class Numbers:
     def give(self, values: bytes, error: str = "", /) -> None:
         """Doubles: a `Common`, then by tensor the rates, the decays and two bias corrections. Only the first
         call counts. The updates that were waiting run before it returns, or fail with the error."""
+    def are_given(self) -> bool: ...
+
+@final
+class Forecast:
+    """Lets a replayed poll give a step's numbers and end without Python; see ops/host/poll.h."""
+
+    def __init__(self, terms: bytes, sums: bytes, numbers: Numbers, values: bytes, /) -> None:
+        """Doubles: this rank's terms, the sums that it expects, and what to give if it gets those."""
+    def withdraw(self) -> bool:
+        """Leave the poll to Python. Returns False if it has come true already."""
+
+def drop_fulfilled(foreseen: dict[int, tuple[Forecast, Any]], phase: str = "", counts: Any = None, /) -> None:
+    """Removes those that have come true. The other arguments are those of a callback of `gc`."""
 
 @final
 class Ticket:
@@ -237,6 +250,9 @@ def host_plan(
 ) -> Replay:
     """How a batch runs through host memory; see ops/host/job.h."""
 
+def poll_plan(route: Route, conclude: Callable[[Transfer, bytes], None], /) -> Replay:
+    """`conclude` ends any poll that no forecast ends. It gets the sums, if a forecast has made them."""
+
 def fuse(traits: bytes, threshold: int, /) -> list[bytes]:
     """From three int64 for each entry, each batch as int32 indexes; see ops/queue/fusion.h."""
 
@@ -252,8 +268,8 @@ class Replays:
         """Any thread may call. It holds for every round that ends afterwards."""
     def take_last_uses(self) -> bytes:
         """For each bit that was replayed since the last call, two int64: it, and its last round from 1."""
-    def totals(self) -> tuple[int, int, int]:
-        """The batches, entries and bytes that were replayed."""
+    def totals(self) -> tuple[int, int, int, int]:
+        """The batches of tensors, the polls, and the entries and bytes that were replayed."""
     def recent(self) -> list[tuple[int, int, int]]:
         """The first bit, the entries and the bytes of the last few batches since `take_last_uses`."""
 
@@ -296,6 +312,7 @@ class Queue:
         tag: int,
         in_background: bool = False,
         residuals: bytes = b"",
+        forecast: Forecast | None = None,
         waiters: tuple[Numbers, int] = ...,
         /,
     ) -> Ticket:

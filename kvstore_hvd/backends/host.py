@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
-from kvstore_hvd._native import Pipeline, Replay, Window
+from kvstore_hvd._native import Pipeline, Replay, Transfer, Window, poll_plan
 from kvstore_hvd.backends.base import Backend, Work
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host_collectives import alltoall, broadcast_unless_equal
@@ -75,8 +76,11 @@ class HostBackend(Backend):
             work.report([("reduce", time.monotonic() - start)])
         work.transfer.finish()
 
-    def poll(self, group: Group, voters: int, *vote: Any) -> tuple[float, dict[bytes, int]]:
-        return run_poll(group, self._planners[group.id].tiered, voters, *vote)
+    def poll(self, group: Group, voters: int, summed: bytes, *vote: Any) -> tuple[float, dict[bytes, int]]:
+        return run_poll(group, self._planners[group.id].tiered, voters, summed, *vote)
+
+    def poll_plan(self, group: Group, conclude: Callable[[Transfer, bytes], None]) -> Replay:
+        return poll_plan(self._planners[group.id].tiered, conclude)
 
     def release(self, group: Group) -> None:
         del self._planners[group.id]

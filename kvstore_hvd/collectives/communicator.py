@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Union
 import cloudpickle
 import numpy as np
 
-from kvstore_hvd._native import Numbers, Ticket, Transfer, connect_batch_norm, push_update
+from kvstore_hvd._native import Forecast, Numbers, Ticket, Transfer, connect_batch_norm, push_update
 from kvstore_hvd.collectives import engine, paddle_tensors, sparse
 from kvstore_hvd.collectives.checksums import checksums, checksums_of_inputs
 from kvstore_hvd.collectives.engine import error_type_for, on_engine
@@ -26,6 +26,7 @@ from kvstore_hvd.collectives.poll_result import PollResult, encode_note
 from kvstore_hvd.control.batch import Entry
 from kvstore_hvd.control.names import INTERNAL, NAMED, UNNAMED, space_prefix
 from kvstore_hvd.control.operation import CPU, Kind, Operation
+from kvstore_hvd.control.poll_terms import terms_of
 from kvstore_hvd.runtime.reply import Reply
 from kvstore_hvd.runtime.spaces import Space
 
@@ -199,7 +200,7 @@ class Communicator:
             made.extend(map(engine.current.empty, tensors, shapes))
             return [engine.current.address(output) for output in made]
 
-        with self._coordinator.executor.expecting(Reply(allocate)) as tag:
+        with self._coordinator.executor.replies.expecting(Reply(allocate)) as tag:
             if sources:
                 ticket, event = self._submit(name, operation, priority, sources, tag)
             else:
@@ -234,7 +235,7 @@ class Communicator:
     def start_empty(self, name: Name, operation: Operation, reply: Reply | None = None) -> Handle:
         """An operation without tensors. A join gives the last rank to join, and a new process set its id."""
         answer = reply or Reply()
-        with self._coordinator.executor.expecting(answer) as tag:
+        with self._coordinator.executor.replies.expecting(answer) as tag:
             return Handle(self._submit(name, operation, 0, None, tag)[0], lambda: answer.value)
 
     def poll(self, name: str, note: Any, number: float = 0.0) -> Handle:
@@ -252,20 +253,29 @@ class Communicator:
         quiet: bool = False,
     ) -> Handle:
         """A poll that nobody need wait for. The callbacks are a Reply's."""
+        reply = _reply_to_poll((float(number), encode_note(note)), note, then, on_error)
+        return self.start_empty(name, _QUIET_POLL if quiet else _POLL, reply).then(PollResult.decode)
+
+    def poll_with_forecast(
+        self,
+        name: str,
+        note: Any,
+        number: float,
+        then: Callable[[PollResult], None],
+        on_error: Callable[[str], None],
+        outcome: tuple[Numbers, bytes],
+    ) -> tuple[Handle, Forecast]:
+        """Like `poll_and`, without a result. If all members give the same note and number, the forecast may
+        come true: the numbers of `outcome` get its values, without the GIL, and `then` is not called.
+        """
         vote = float(number), encode_note(note)
-
-        def on_value(result: tuple[float, dict[bytes, int]]) -> None:
-            total, writers = result
-            then(
-                PollResult(total, [(note, sum(writers.values()))])
-                if len(writers) == 1
-                else PollResult.decode(result)
-            )
-
-        operation = _QUIET_POLL if quiet else _POLL
-        return self.start_empty(name, operation, Reply(lambda *_: vote, on_value, on_error)).then(
-            PollResult.decode
-        )
+        terms = terms_of(*vote)
+        sums = array("d", [term * self.size for term in terms])
+        forecast = Forecast(terms.tobytes(), sums.tobytes(), *outcome)
+        reply = _reply_to_poll(vote, note, then, on_error)
+        with self._coordinator.executor.replies.expecting(reply, forecast) as tag:
+            arguments = _signature(_POLL, 0, None), b"", 0, tag, False, b"", forecast
+            return Handle(self._coordinator.queue.submit(self._prefix, name, *arguments)), forecast
 
     def poll_when_awaited(
         self,
@@ -280,8 +290,10 @@ class Communicator:
             lambda *_: (0.0, encode_note(make_note())), lambda raw: then(PollResult.decode(raw)), on_error
         )
         signature = _signature(_POLL, 0, None)
-        with self._coordinator.executor.expecting(reply) as tag:
-            self._coordinator.queue.submit(self._prefix, name, signature, b"", 0, tag, False, b"", waiters)
+        with self._coordinator.executor.replies.expecting(reply) as tag:
+            self._coordinator.queue.submit(
+                self._prefix, name, signature, b"", 0, tag, False, b"", None, waiters
+            )
 
     def poll_checksums(
         self,
@@ -308,7 +320,7 @@ class Communicator:
             return self.start_empty(name, operation, reply).then(PollResult.decode)
         assert engine.current
         on_host = list(map(engine.current.on_host, arrays))
-        with self._coordinator.executor.expecting(reply) as tag:
+        with self._coordinator.executor.replies.expecting(reply) as tag:
             ticket = self._push_tracked(
                 name, operation, 0, on_host, arrays if holds else [None] * len(arrays), tag
             )
@@ -347,6 +359,19 @@ class Communicator:
         table, event = (sources.table.tobytes(), sources.record()) if sources else (b"", None)
         arguments = signature, table, event.handle() if event else 0, tag, operation.quiet
         return self._call(self._coordinator.queue.submit, name, *arguments), event
+
+
+def _reply_to_poll(
+    vote: tuple[float, bytes], note: Any, then: Callable[[PollResult], None], on_error: Callable[[str], None]
+) -> Reply:
+    def on_value(result: tuple[float, dict[bytes, int]]) -> None:
+        total, writers = result
+        is_unanimous = len(writers) == 1
+        then(
+            PollResult(total, [(note, sum(writers.values()))]) if is_unanimous else PollResult.decode(result)
+        )
+
+    return Reply(lambda *_: vote, on_value, on_error)
 
 
 def _signature(operation: Operation, priority: int, sources: Sources | None) -> bytes:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import chain, count
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
 
-from kvstore_hvd._native import Cycle, Queue, Replays, Transfer
+from kvstore_hvd._native import Cycle, Queue, Replay, Replays, Transfer
 from kvstore_hvd.backends.base import Backend, Work
 from kvstore_hvd.backends.group import Group
 from kvstore_hvd.backends.host import HostBackend
@@ -17,7 +17,7 @@ from kvstore_hvd.control.batch import Batch
 from kvstore_hvd.control.fusion import traits_of
 from kvstore_hvd.control.operation import CPU, RAGGED, Kind
 from kvstore_hvd.runtime.history import History
-from kvstore_hvd.runtime.reply import Reply
+from kvstore_hvd.runtime.reply import Replies
 from kvstore_hvd.runtime.spaces import Spaces
 from kvstore_hvd.runtime.timeline import Timeline
 from kvstore_hvd.settings import Settings
@@ -36,6 +36,7 @@ class Executor:
         spaces: Spaces,
     ) -> None:
         self.history = History(replays)
+        self.replies = Replies()
         self.used_gpus = False
         self._world = world
         self._queue = queue
@@ -46,23 +47,10 @@ class Executor:
         self._timeline = timeline
         self._spaces = spaces
         self._groups = {world.id: world}
-        self._replies: dict[int, Reply] = {}  # by the tag of a use that has not run
-        self._tags = count(1)
 
     @property
-    def bytes(self) -> int:
+    def nbytes(self) -> int:
         return self.history.bytes - self._host.spared_bytes
-
-    @contextmanager
-    def expecting(self, reply: Reply) -> Iterator[int]:
-        """Around the submission of a use, which is given this tag."""
-        tag = next(self._tags)
-        self._replies[tag] = reply
-        try:
-            yield tag
-        except Exception:
-            del self._replies[tag]
-            raise
 
     def run(self, runs: list[Batch]) -> None:
         agreed_at = time.monotonic() if self._timeline.recording else None
@@ -72,6 +60,9 @@ class Executor:
             transfer = self._stand_in(batch) if standing_in else self._queue.take(batch.bits or batch.names)
             if batch.error or not batch.operation.kind.moves_tensors:
                 self._cycle.flush()
+                if batch.operation.kind is Kind.POLL and batch.bits and not (batch.absent or batch.error):
+                    group = self._groups[batch.process_set]
+                    self._remember(batch, self._host.poll_plan(group, partial(self._conclude, batch)))
                 self._conclude(batch, transfer)
                 continue
             if batch.operation.kind in RAGGED and not standing_in:
@@ -85,13 +76,16 @@ class Executor:
                 if agreed_at is not None:
                     self._timeline.follow(batch, transfer, agreed_at)
                 elif batch.bits and not standing_in and batch.operation.kind not in RAGGED:
-                    self._replays.remember(batch.bits, traits_of(batch.entries).tobytes(), plan)
-                    self.history.name_bits(batch)
+                    self._remember(batch, plan)
                 self._cycle.start(plan, transfer, batch.entries[0].priority, batch.nbytes)
                 continue
             self._cycle.flush()
             report = None if agreed_at is None else self._timeline.reporter(batch, transfer, agreed_at)
             self._host.run(Work(batch, group, transfer, report))
+
+    def _remember(self, batch: Batch, plan: Replay) -> None:
+        self._replays.remember(batch.bits, traits_of(batch.entries).tobytes(), plan)
+        self.history.name_bits(batch)
 
     def _stand_in(self, batch: Batch) -> Transfer:
         devices = batch.devices[self._groups[batch.process_set].position] if batch.devices else (CPU,)
@@ -103,17 +97,14 @@ class Executor:
         return Transfer(array("q", chain.from_iterable(rows)).tobytes())
 
     def _allocate_outputs(self, batch: Batch, transfer: Transfer) -> None:
-        pairs = zip(self._take_replies(transfer), batch.entries)
+        pairs = zip(self.replies.take(transfer), batch.entries)
         transfer.set_outputs(
             [address for reply, entry in pairs for address in reply.prepare(entry, transfer)]
         )
 
-    def _take_replies(self, transfer: Transfer) -> list[Reply]:
-        return [self._replies.pop(tag) for tag, _, _ in transfer.uses() if tag]
-
-    def _conclude(self, batch: Batch, transfer: Transfer) -> None:
-        """Finish a batch that moves no tensors. It has one entry."""
-        op, entry, replies = batch.operation, batch.entries[0], self._take_replies(transfer)
+    def _conclude(self, batch: Batch, transfer: Transfer, summed: bytes = b"") -> None:
+        """Finish a batch that moves no tensors. It has one entry. A replayed poll may have been `summed`."""
+        op, entry, replies = batch.operation, batch.entries[0], self.replies.take(transfer)
         value: object = None
         error = ""
         if entry.failure:
@@ -121,7 +112,7 @@ class Executor:
         elif op.kind is Kind.POLL:
             group = self._groups[batch.process_set]
             vote = replies[0].prepare(entry, transfer) if replies else ()
-            value = self._host.poll(group, group.mask & ~batch.absent, *vote)
+            value = self._host.poll(group, group.mask & ~batch.absent, summed, *vote)
             error = self._spaces.failure_of(entry.name)
         elif op.kind is Kind.JOIN:
             value = op.root
@@ -144,6 +135,7 @@ class Executor:
     def close(self) -> None:
         self._cycle.drain()
         self._replays.reset(0)
+        self.replies.close()
         while self._groups:
             self._release(self._groups.popitem()[1])
         for backend in self._backends:

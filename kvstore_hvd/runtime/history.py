@@ -30,15 +30,15 @@ class History:
     @property
     def batches_begun(self) -> int:
         """Also those that failed or move no tensors."""
-        return self._begun + self._replays.totals()[0]
+        return self._begun + sum(self._replays.totals()[:2])
 
     @property
     def replayed_entries(self) -> int:
-        return self._replays.totals()[1]
+        return self._replays.totals()[2]
 
     @property
     def bytes(self) -> int:
-        return self._bytes + self._replays.totals()[2]
+        return self._bytes + self._replays.totals()[3]
 
     def add(self, batch: Batch) -> None:
         self._begun += 1

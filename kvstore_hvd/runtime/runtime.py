@@ -140,7 +140,7 @@ class Runtime:
             "route": self.main.route + ", NCCL for GPU arrays" * executor.used_gpus,
             **self.summary.figures(),
             "slowest_rank": max(late, key=late.__getitem__) if any(late.values()) else None,
-            "bytes": executor.bytes,
+            "bytes": executor.nbytes,
             "batches": executor.history.batches,
             "cache_hit_rate": hits / max(hits + controller.misses, 1),
             "kept_waiting_seconds": [late.get(rank, math.nan) for rank in range(self.size)],

@@ -236,6 +236,10 @@ class Voter:
     def head(self) -> Cast | None:
         return self._outbox[0] if self._outbox else None
 
+    def foresee(self, ballots: PollResult) -> Decision | None:
+        """What `count` would decide on these equal votes, if no other ballot waits for the next poll."""
+        return decide(ballots, self._names, self._previous) if len(self._outbox) == 1 else None
+
     def begin_step(self) -> None:
         self._advance(Event.SUM)
         self.step += 1

@@ -156,8 +156,12 @@ class Replica(Listener):
         frozen = {each: values[0] for each in compared if (values := each.values())}
 
         def give(decision: Decision | None) -> None:
-            failure = self.exchange.space.failure
-            numbers.give(b"" if failure or not decision else counted.numbers(decision), failure)
+            if not numbers.are_given():
+                failure = self.exchange.space.failure
+                numbers.give(b"" if failure or not decision else counted.numbers(decision), failure)
+
+        def outcome(decision: Decision) -> tuple[Numbers, bytes] | None:
+            return None if decision.checked else (numbers, counted.numbers(decision))
 
         def on_decision(decision: Decision | None) -> None:
             if not (decision and decision.checked):
@@ -169,7 +173,8 @@ class Replica(Listener):
             waiters = numbers, len(buckets) + bool(frozen)
             return self._check.compare_held(weights, step, waiters, lambda: give(decision))
 
-        self.shared.cast_later(vote._replace(can_fuse=True, rates=counted.rates), batch_size, on_decision)
+        fused_vote = vote._replace(can_fuse=True, rates=counted.rates)
+        self.shared.cast_later(fused_vote, batch_size, on_decision, outcome)
         if frozen:
             hold_until_given(list(frozen.values()), numbers)
         self._fused.start(numbers, summed)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
+from kvstore_hvd._native import Forecast, Numbers
 from kvstore_hvd.collectives.handle import Handle
 from kvstore_hvd.collectives.poll_result import PollResult
 from kvstore_hvd.collectives.sync_points import BROADCASTS, Listener
+from kvstore_hvd.control.names import mask_of
 from kvstore_hvd.log import logger
 from kvstore_hvd.process import waits
 from kvstore_hvd.training.exchange import Exchange
@@ -17,8 +20,20 @@ from kvstore_hvd.training.protocol import FINAL, Cast, Decision, Names, State, V
 _owing: set[Voting] = set()
 
 
+# The numbers that a step's updates wait for and their values, if those are all that follows from a decision.
+Outcome = Callable[[Decision], "tuple[Numbers, bytes] | None"]
+
+
+class _Receipt(NamedTuple):
+    then: Callable[[Decision | None], None]
+    outcome: Outcome | None
+
+
 class Voting(Listener):
     """The script's thread casts ballots, and the coordinator's counts them.
+
+    A vote with an outcome comes with a forecast: that all ranks vote alike. If they do, the updates need no
+    Python, and the votes are counted at the script's next call.
 
     An error in a decision fails the exchange's name space. `on_abstention` runs on the script's thread.
     """
@@ -33,6 +48,8 @@ class Voting(Listener):
         self._lock = threading.Lock()
         self._poll: Handle | None = None  # the latest
         self._is_polling = False
+        self._foreseen: tuple[Forecast, PollResult] | None = None  # of that poll, until it is withdrawn
+        self._members = mask_of(exchange.communicator.ranks)
         self._undecided = 0  # votes whose callbacks have not returned
         self._warned: set[str] = set()
 
@@ -47,6 +64,7 @@ class Voting(Listener):
     def join_note(self) -> None:
         """Ranks that stood in have missed decisions, and owe no ballot."""
         _owing.discard(self)
+        self._end_forecast()
         self._voter = Voter(self._names)
 
     def begin_step(self) -> None:
@@ -71,12 +89,18 @@ class Voting(Listener):
     def before_leaving(self) -> None:
         self.abstain()
 
-    def cast(self, vote: Vote, batch_size: float, then: Callable[[Decision | None], None]) -> None:
+    def cast(
+        self,
+        vote: Vote,
+        batch_size: float,
+        then: Callable[[Decision | None], None],
+        outcome: Outcome | None = None,
+    ) -> None:
         """Returns at once. `then` gets the decision, or None if the model has failed, and must not block."""
         _owing.discard(self)
         with self._lock:
             self._undecided += 1
-            concluded = self._voter.vote(vote, batch_size, then)
+            concluded = self._voter.vote(vote, batch_size, _Receipt(then, outcome))
         self._deliver(concluded)
         self._send()
 
@@ -100,24 +124,48 @@ class Voting(Listener):
         with self._exchange.waiting():
             while self._undecided and self._poll:
                 self._poll.wait()
+                self._end_forecast()
 
     def _send(self) -> None:
-        ranks = self.communicator.internal
+        self._end_forecast()
         with self._lock:
             if self._is_polling or not (head := self._voter.head):
                 return
-            if ranks.size > 1:
-                note = tuple(head.ballot) if isinstance(head.ballot, Vote) else head.ballot
-                self._poll = ranks.poll_and(self._name, note, head.batch_size, self._count, self._fail)
+            if self.communicator.size > 1:
+                self._start_poll(head)
                 self._is_polling = True
                 return
-            concluded = self._voter.count(PollResult(head.batch_size, [(head.ballot, 1 << ranks.rank)]))
+            concluded = self._voter.count(self._if_unanimous(head))
         self._deliver(concluded)
 
-    def _count(self, result: PollResult) -> None:
-        ballots = [(Vote(*note) if type(note) is tuple else note, ranks) for note, ranks in result.notes]
+    def _start_poll(self, head: Cast) -> None:
+        ranks, expected = self.communicator.internal, self._if_unanimous(head)
+        note = tuple(head.ballot) if isinstance(head.ballot, Vote) else head.ballot
+        poll = self._name, note, head.batch_size, self._on_result, self._fail
+        decision = head.receipt and head.receipt.outcome and self._voter.foresee(expected)
+        if decision and (outcome := head.receipt.outcome(decision)):
+            self._poll, forecast = ranks.poll_with_forecast(*poll, outcome)
+            self._foreseen = forecast, expected
+        else:
+            self._poll = ranks.poll_and(*poll)
+
+    def _if_unanimous(self, cast: Cast) -> PollResult:
+        return PollResult(float(cast.batch_size) * self.communicator.size, [(cast.ballot, self._members)])
+
+    def _end_forecast(self) -> None:
+        """Counts the votes if it has come true. If not, the coordinator will, and then send the next."""
         with self._lock:
-            concluded = self._voter.count(PollResult(result.total, ballots))
+            foreseen, self._foreseen = self._foreseen, None
+        if foreseen and not foreseen[0].withdraw():
+            self._count(foreseen[1])
+
+    def _on_result(self, result: PollResult) -> None:
+        ballots = [(Vote(*note) if type(note) is tuple else note, ranks) for note, ranks in result.notes]
+        self._count(PollResult(result.total, ballots))
+
+    def _count(self, ballots: PollResult) -> None:
+        with self._lock:
+            concluded = self._voter.count(ballots)
         self._deliver(concluded)
         self._is_polling = False  # only now, so that decisions are delivered in the order of the steps
         self._send()
@@ -139,6 +187,6 @@ class Voting(Listener):
             self._answer(cast, None)
 
     def _answer(self, cast: Cast, decision: Decision | None) -> None:
-        cast.receipt(decision)
+        cast.receipt.then(decision)
         with self._lock:
             self._undecided -= 1

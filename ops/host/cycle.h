@@ -1,5 +1,5 @@
 // The coordinator's native loop: it runs the last round's batches, waits for news from the queue, and holds the
-// next round. It returns to Python only for a negotiation, or for a batch that has no plan yet.
+// next round. It returns to Python only for a negotiation, or for a batch that has no plan.
 #pragma once
 
 #include <map>

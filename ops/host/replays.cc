@@ -63,7 +63,9 @@ void Replays::note(const std::vector<Batch>& batches) {
     for (const int32_t bit : batch.bits) {
       if (!std::exchange(entries_[bit].last_round, rounds_)) used_.push_back(bit);
     }
-    totals_ = {totals_.batches + 1, totals_.entries + batch.bits.size(), totals_.bytes + batch.bytes};
+    ++(batch.replay->moves_tensors() ? totals_.batches : totals_.polls);
+    totals_.entries += batch.bits.size();
+    totals_.bytes += batch.bytes;
     recent_.push_back({batch.bits[0], batch.bits.size(), batch.bytes});
     if (recent_.size() > kRecentBatches) recent_.pop_front();
   }

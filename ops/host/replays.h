@@ -21,6 +21,7 @@ class Replay {
   virtual bool fits_its_class() const { return false; }
   // Whether `start` may wait for other ranks or for a device.
   virtual bool may_wait() const { return false; }
+  virtual bool moves_tensors() const { return true; }
 };
 
 class Replays {
@@ -36,7 +37,7 @@ class Replays {
     int64_t bytes;
   };
   struct Totals {
-    uint64_t batches = 0, entries = 0, bytes = 0;
+    uint64_t batches = 0, polls = 0, entries = 0, bytes = 0;
   };
   // A bit, and the number of the last replayed round that had it. Python reads them as two int64.
   struct LastUse {

@@ -131,7 +131,9 @@ PyObject* give(PyObject* self, PyObject* arguments) {
   return none();
 }
 
-PyMethodDef methods[] = {HVD_METHOD(give), {}};
+PyObject* are_given(PyObject* self, PyObject*) { return PyBool_FromLong(Class<Numbers>::get(self)->are_given()); }
+
+PyMethodDef methods[] = {HVD_METHOD(give), HVD_METHOD(are_given), {}};
 }  // namespace numbers
 
 PyMethodDef functions[] = {HVD_METHOD(bind_mxnet), HVD_METHOD(describe_ndarray), HVD_METHOD(can_receive),

@@ -150,18 +150,19 @@ PyObject* push_tracked(PyObject* self, PyObject* arguments) {
 
 PyObject* submit(PyObject* self, PyObject* arguments) {
   PyObject *space, *key, *signature, *table;
-  PyObject *numbers = nullptr, *residuals = nullptr;
+  PyObject *numbers = nullptr, *residuals = nullptr, *forecast = Py_None;
   long long event, tag;
   int in_background = 0;
   Py_ssize_t updates = 0;
-  parse(arguments, "SOSSLL|pS(On)", &space, &key, &signature, &table, &event, &tag, &in_background, &residuals, &numbers,
-        &updates);
+  parse(arguments, "SOSSLL|pSO(On)", &space, &key, &signature, &table, &event, &tag, &in_background, &residuals, &forecast,
+        &numbers, &updates);
   refuse_in_child();
   const auto use = std::make_shared<Use>();
   use->signature = view(signature);
   const std::vector<Row> rows = from_bytes<Row>(table);
   use->rows.assign(rows.begin(), rows.end());
   if (residuals) use->residuals = from_bytes<char*>(residuals);
+  if (forecast != Py_None) use->forecast = Class<Forecast>::get(forecast);
   use->ready_event = event;
   use->tracked = true;
   use->tag = tag;

@@ -1,5 +1,5 @@
 // Python's view of the rounds, and of the plans that they replay. kvstore_hvd/_native.pyi documents it.
-#include "host/cycle.h"
+#include "host/poll.h"
 #include "python/python.h"
 
 namespace hvd::py {
@@ -10,6 +10,46 @@ PyObject* fuse(PyObject*, PyObject* arguments) {
   long long threshold;
   parse(arguments, "SL", &traits, &threshold);
   return to_list(hvd::fuse(from_bytes<Traits>(traits), threshold), [](const auto& batch) { return to_bytes(batch); });
+}
+
+// Plans are dropped only by calls from Python, which hold the GIL.
+PyObject* poll_plan(PyObject*, PyObject* arguments) {
+  PyObject *route, *function;
+  parse(arguments, "OO", &route, &function);
+  Py_INCREF(function);
+  const auto conclude = [held = std::make_shared<Ref>(function)](const auto& transfer, const std::vector<double>& sums) {
+    const WithGil gil;
+    const Ref done(PyObject_CallFunction(*held, "NN", Class<Transfer>::wrap(transfer), to_bytes(sums)));
+  };
+  return Class<Replay>::wrap(std::make_shared<PollReplay>(Class<Route>::get(route), conclude));
+}
+
+namespace forecast {
+Forecast& of(PyObject* self) { return *Class<Forecast>::get(self); }
+
+PyObject* create(PyObject*, PyObject* arguments) {
+  PyObject *terms, *sums, *numbers, *values;
+  parse(arguments, "SSOS", &terms, &sums, &numbers, &values);
+  return Class<Forecast>::wrap(std::make_shared<Forecast>(from_bytes<double>(terms), from_bytes<double>(sums),
+                                                          Class<Numbers>::get(numbers), from_bytes<double>(values)));
+}
+
+PyObject* withdraw(PyObject* self, PyObject*) { return PyBool_FromLong(of(self).withdraw()); }
+
+PyMethodDef methods[] = {HVD_METHOD(withdraw), {}};
+}  // namespace forecast
+
+PyObject* drop_fulfilled(PyObject*, PyObject* arguments) {
+  PyObject *foreseen, *phase, *counts;
+  parse(arguments, "O!|OO", &PyDict_Type, &foreseen, &phase, &counts);
+  if (PyDict_Size(foreseen) == 0) return none();
+  const Ref items(PyDict_Items(foreseen));  // it keeps them until the dict is done with
+  for (Py_ssize_t i = 0; i < PyList_Size(items); ++i) {
+    PyObject *tag, *expected, *reply;
+    parse(PyList_GetItem(items, i), "O(OO)", &tag, &expected, &reply);
+    if (forecast::of(expected).has_come_true()) require(PyDict_DelItem(foreseen, tag) == 0);
+  }
+  return none();
 }
 
 namespace replay {
@@ -48,7 +88,8 @@ PyObject* take_last_uses(PyObject* self, PyObject*) { return to_bytes(of(self).t
 
 PyObject* totals(PyObject* self, PyObject*) {
   const Replays::Totals totals = of(self).totals();
-  return Py_BuildValue("nnn", Py_ssize_t(totals.batches), Py_ssize_t(totals.entries), Py_ssize_t(totals.bytes));
+  return Py_BuildValue("nnnn", Py_ssize_t(totals.batches), Py_ssize_t(totals.polls), Py_ssize_t(totals.entries),
+                       Py_ssize_t(totals.bytes));
 }
 
 PyObject* recent(PyObject* self, PyObject*) {
@@ -131,12 +172,13 @@ PyMethodDef methods[] = {HVD_METHOD(start), HVD_METHOD(flush),    HVD_METHOD(adv
                          HVD_METHOD(round), HVD_METHOD(lateness), HVD_METHOD(drain), {}};
 }  // namespace cycle
 
-PyMethodDef functions[] = {HVD_METHOD(fuse), {}};
+PyMethodDef functions[] = {HVD_METHOD(fuse), HVD_METHOD(poll_plan), HVD_METHOD(drop_fulfilled), {}};
 
 }  // namespace
 
 void add_rounds(PyObject* module) {
   Class<Replay>::add<replay::create>(module, "kvstore_hvd._native.Replay", replay::methods);
+  Class<Forecast>::add<forecast::create>(module, "kvstore_hvd._native.Forecast", forecast::methods);
   Class<Replays>::add<replays::create>(module, "kvstore_hvd._native.Replays", replays::methods);
   Class<Cycle>::add<cycle::create>(module, "kvstore_hvd._native.Cycle", cycle::methods);
   require(PyModule_AddFunctions(module, functions) == 0);

@@ -42,6 +42,14 @@ class WithoutGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
+class WithGil {
+ public:
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_ = PyGILState_Ensure();
+};
+
 template <class Function>
 auto without_gil(Function function) {
   const WithoutGil released;

@@ -35,6 +35,7 @@ struct Span {
 };
 
 struct Slot;
+class Forecast;
 class Update;
 namespace gpu {
 class Event;
@@ -72,6 +73,7 @@ class Use {
   std::pmr::string signature{&arena_};
   std::pmr::vector<Row> rows{&arena_};
   std::shared_ptr<Update> update;
+  std::shared_ptr<Forecast> forecast;  // of a poll
   std::vector<char*> residuals;  // under 2bit compression or PowerSGD, one for each row
   int64_t ready_event = 0;
   bool tracked = false;  // a thread may call wait()

@@ -20,6 +20,7 @@ class Numbers {
   // Once that many updates have their arrays and wait, or never will. The action is told whether all do.
   void when_awaited(size_t updates, std::function<void(bool)> action);
   void count_update(bool waits);
+  bool are_given() const { return given_; }
   bool usable() const { return given_.load() && error_.empty(); }
   const std::string& error() const { return error_; }
   size_t tensors() const;

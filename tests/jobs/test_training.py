@@ -28,7 +28,7 @@ test_two_ranks_on_mxnet_2 = Suite(
 )
 
 STEP = ["test_step.py", "test_split_steps.py", "test_state_files.py", "test_first_weights.py"]
-STEP += ["test_joins.py", "test_replica_check.py", "test_programs.py", *SCRIPTS]
+STEP += ["test_joins.py", "test_replica_check.py", "test_programs.py", "test_forecasts.py", *SCRIPTS]
 
 test_steps_on_two_ranks = Suite(STEP, 2, share=0.3, env=using(NUMPY2))
 test_steps_on_three_ranks = Suite([*STEP, "test_crossed_steps.py"], 3, share=0.2)

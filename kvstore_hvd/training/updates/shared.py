@@ -10,7 +10,7 @@ from kvstore_hvd.collectives.poll_result import PollResult
 from kvstore_hvd.training.exchange import Exchange
 from kvstore_hvd.training.protocol import SCHEDULE, Decision, Settings, Vote
 from kvstore_hvd.training.updates.optimizer import Optimizer
-from kvstore_hvd.training.voting import Voting
+from kvstore_hvd.training.voting import Outcome, Voting
 
 
 class SharedOptimizer:
@@ -47,14 +47,16 @@ class SharedOptimizer:
                 changes[SCHEDULE] = sent.notes[0][0]
         return self.optimizer.adopt(changes)
 
-    def cast_later(self, vote: Vote, batch_size: float, then: Callable[[Decision | None], None]) -> None:
+    def cast_later(
+        self, vote: Vote, batch_size: float, then: Callable[[Decision | None], None], outcome: Outcome
+    ) -> None:
         """For a fused step, which takes the decided settings without the optimizer; see `catch_up`."""
 
         def remember(decision: Decision | None) -> None:
             self._unadopted = decision and (vote.settings, decision.settings)
             then(decision)
 
-        self._voting.cast(vote, batch_size, remember)
+        self._voting.cast(vote, batch_size, remember, outcome)
 
     def catch_up(self) -> None:
         """Before the script looks at the optimizer: adopt what fused steps have decided.
