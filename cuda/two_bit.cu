@@ -12,7 +12,9 @@ struct CodedPiece {
   int64 overflows;
 };
 
-__device__ inline int64 own_word(const CodedPiece& piece) { return (blockIdx.x - piece.first_tile) * blockDim.x + threadIdx.x; }
+__device__ inline int64 own_word(const CodedPiece& piece) {
+  return (blockIdx.x - piece.first_tile) * blockDim.x + threadIdx.x;
+}
 
 // From the lowest digit up.
 template <class Visitor>

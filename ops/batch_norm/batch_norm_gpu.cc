@@ -30,7 +30,8 @@ template <class... Arguments>
 void launch(const Workspace& workspace, void* kernel, int64_t threads, Arguments... arguments) {
   void* pointers[] = {&arguments...};
   const auto blocks = unsigned(parts(threads, kThreads));
-  workspace.driver.check(workspace.driver.launch(kernel, blocks, 1, 1, kThreads, 1, 1, 0, workspace.stream, pointers, nullptr));
+  const gpu::Driver& driver = workspace.driver;
+  driver.check(driver.launch(kernel, blocks, 1, 1, kThreads, 1, 1, 0, workspace.stream, pointers, nullptr));
 }
 
 }  // namespace
