@@ -1,9 +1,29 @@
 #include "gpu/launcher.h"
 
+#include <algorithm>
+#include <tuple>
+
 namespace hvd::gpu {
 namespace {
 using Lock = std::unique_lock<std::mutex>;
+
+bool inputs_overlap(const Transfer& first, const Transfer& second) {
+  std::vector<std::tuple<int64_t, int64_t, bool>> spans;  // start, end, and whether it is the second's
+  for (const Transfer* transfer : {&first, &second}) {
+    for (const Row& row : transfer->rows) {
+      const auto start = int64_t(row.input);
+      if (start && row.bytes) spans.emplace_back(start, start + row.bytes, transfer == &second);
+    }
+  }
+  std::sort(spans.begin(), spans.end());
+  int64_t reached[2] = {};
+  for (const auto& [start, end, side] : spans) {
+    if (start < reached[!side]) return true;
+    reached[side] = std::max(reached[side], end);
+  }
+  return false;
 }
+}  // namespace
 
 std::shared_ptr<Rings> Launcher::add_rings(int64_t process_set,
                                            const std::vector<std::vector<std::shared_ptr<Lane>>>& lanes) {
@@ -51,6 +71,7 @@ void Launcher::start(std::shared_ptr<Transfer> transfer, Ring& ring, std::functi
                      std::function<void(Flight&)> launch) {
   const auto flight = std::make_shared<Flight>();
   flight->transfer = std::move(transfer);
+  flight->ring = &ring;
   Lock lock(mutex_);
   if (const std::string error = error_; !error.empty()) return lock.unlock(), flight->transfer->finish(error);
   flights_.insert(flight);
@@ -86,6 +107,19 @@ void Launcher::await_streams(Flight& flight) const {
   const CurrentContext current = flight.marks[0].device->use();
   const auto phase = [&](size_t index) { return flight.marks[index + 1].seconds_since(flight.marks[index]); };
   flight.transfer->phases = {phase(0), phase(1), phase(2)};
+}
+
+void Launcher::await_flights_with_its_inputs(const Flight& flight, const Lane& lane) {
+  std::vector<std::shared_ptr<Flight>> earlier;
+  {
+    const Lock lock(mutex_);
+    for (const auto& other : flights_) {
+      if (other->ring != flight.ring && !other->ends.empty()) earlier.push_back(other);
+    }
+  }
+  for (const auto& other : earlier) {
+    if (inputs_overlap(*other->transfer, *flight.transfer)) other->ends.back()->hold_up(lane.stream);
+  }
 }
 
 void Launcher::await_turn(const Lane& lane) {

@@ -26,6 +26,7 @@ struct Rings {
 // One run of a batch, from its start until its streams are done.
 struct Flight {
   std::shared_ptr<Transfer> transfer;
+  const Ring* ring;
   Staging staging;
   std::vector<std::shared_ptr<Event>> ends;  // by device: perhaps that of the exchange, and then the last
   std::deque<Event> marks;                   // around the phases, on the first device
@@ -50,6 +51,8 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   // `prepare` may settle. `launch` must leave the flight's events, and nothing may grow in it.
   void start(std::shared_ptr<Transfer> transfer, Ring& ring, std::function<void(Flight&)> prepare,
              std::function<void(Flight&)> launch);
+  // Within a launch, for arrays that no engine orders: a name's next use may have those of the last, on another ring.
+  void await_flights_with_its_inputs(const Flight& flight, const Lane& lane);
   // Within a launch: NCCL can deadlock unless each GPU runs the calls of all its communicators in one order.
   void await_turn(const Lane& lane);
   void end_turn(const Lane& lane, std::shared_ptr<Event> end);

@@ -118,9 +118,12 @@ class Run {
   void pack(Slot& slot, Flight& flight) {
     const CurrentContext current = slot.lane.device->use();
     const Driver& driver = slot.lane.device->driver;
+    bool is_foreign = false;
     for (const auto& use : flight.transfer->uses) {
       if (use->ready_event) driver.check(driver.wait_event(slot.lane.stream, reinterpret_cast<void*>(use->ready_event), 0));
+      is_foreign |= use->ready_event != 0;
     }
+    if (is_foreign) program_->launcher->await_flights_with_its_inputs(flight, slot.lane);
     if (is_first(slot)) mark(flight);
     for (const Copies& copies : *slot.copies) {
       if (copies.packs) slot.lane.launch(copies, slot.send);

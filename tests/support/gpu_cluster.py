@@ -24,7 +24,8 @@ class Transfer:
     def __init__(self, rows, event=0):
         self._rows, queue = rows, _native.Queue()
         addresses = [[0 if each is None else each.ctypes.data for each in row] for row in rows]
-        table = array("q", [word for pair in addresses for word in (*pair, 0, 0, 0)])
+        sizes = [0 if source is None else source.nbytes for source, _ in rows]
+        table = array("q", [word for pair, size in zip(addresses, sizes) for word in (*pair, size, 0, 0)])
         self.ticket = queue.submit(b"", 0, b"", table.tobytes(), event, 0)
         self.native = queue.take([name for name, _, _ in queue.misses()])
 

@@ -103,6 +103,23 @@ def test_communicators_that_share_a_gpu_take_turns_and_pack_meanwhile(solo):
         assert calls == ["kernel", *["wait_event"] * waits, "allreduce", "kernel"]
 
 
+def test_a_batch_waits_for_one_on_another_ring_that_has_its_array(solo):
+    whole, apart = np.ones(20, "float32"), ones()
+    for _ in range(2):
+        start_sum(solo, ones(), rings=2).result()
+    for arrays, waits in (([apart[0], whole[10:]], 0), ([apart[0], whole[9:19]], 1)):
+        solo.cuda.running.clear()
+        transfers = [start_sum(solo, [whole[:10], apart[1]], rings=2, event=77)]
+        first_ring = solo.log[-1][1]
+        solo.log.clear()
+        transfers.append(start_sum(solo, arrays, rings=2, event=77))
+        solo.cuda.running.set()
+        calls = solo.calls("wait_event", "kernel")
+        before_pack = calls[: [call[0] for call in calls].index("kernel")]
+        assert [call[2] for call in before_pack] == [77, *[first_ring] * waits]
+        assert [transfer.result() for transfer in transfers] == ["", ""]
+
+
 def test_the_recording_nccl_rejects_an_unordered_pair(solo, monkeypatch):
     monkeypatch.setattr(solo.cuda, "wait_event", lambda *_: None)
     start_sum(solo, ones()).result()
