@@ -82,10 +82,10 @@ class Source:
                 "group. Pass it that way, or make it dense."
             )
         dense = paddle_tensors.row_major(tensor.detach())
-        if tensor.place.is_cpu_place() or tensor.place.is_cuda_pinned_place():  # quicker than by DLPack
+        if paddle_tensors.is_on_host(dense):  # quicker than by DLPack
             self.address, self.spec, self.device = dense.data_ptr() or 0, paddle_tensors.spec_of(dense), CPU
         else:
-            with paddle_tensors.on_device_of(tensor):
+            with paddle_tensors.on_device_of(dense):
                 self._read_dlpack(dense)
         self._dense, self._target = dense, dense if tensor.is_contiguous() else tensor.detach()
 
@@ -114,7 +114,11 @@ class Source:
         """After an operation in place. Returns the dense copy, if there is one to write back."""
         if self._dense is self._target:
             return None
-        with self._on_its_device():
+        is_paddles = paddle_tensors.is_tensor(self._target)
+        with (
+            self._on_its_device(),
+            paddle_tensors.on_device_of(self._target) if is_paddles else nullcontext(),
+        ):
             self._target[...] = self._dense
         return self._dense
 

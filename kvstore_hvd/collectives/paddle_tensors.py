@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def row_major(tensor: Any) -> Any:
     """Itself, or else a copy. `contiguous()` would cut the tensor off from the memory that it views."""
     if tensor.is_contiguous():
         return tensor
-    with without_autocast():
+    with on_device_of(tensor), without_autocast():
         return tensor.detach().clone()
 
 
@@ -67,8 +67,14 @@ def without_autocast() -> Iterator[None]:
         tracer._amp_level = level
 
 
+def is_on_host(tensor: Any) -> bool:
+    return tensor.place.is_cpu_place() or tensor.place.is_cuda_pinned_place()
+
+
 def on_device_of(tensor: Any) -> AbstractContextManager[None]:
-    """An export follows the current stream of Paddle's current device, whichever the tensor is on."""
+    """Operators and exports use Paddle's current GPU and its stream, whichever the tensor is on."""
+    if is_on_host(tensor):
+        return nullcontext()
     # By name, as Paddle takes a tensor's own place to mean its default GPU.
     return sys.modules["paddle"].device.device_guard(f"gpu:{tensor.place.gpu_device_id()}")
 

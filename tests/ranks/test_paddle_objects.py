@@ -1,11 +1,14 @@
 """The package's own functions, on Paddle's tensors, layers, optimizers and loaders."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
 import kvstore_hvd as hvd
+from kvstore_hvd.collectives import paddle_tensors
 from kvstore_hvd.paddle import DataParallel
 from support.paddle_training import (
     RANK,
@@ -96,6 +99,25 @@ def test_other_uses_of_sparse_tensors_are_refused():
     ):
         with pytest.raises((TypeError, ValueError), match="sparse"):
             call()
+
+
+def test_a_view_is_copied_and_written_back_on_its_own_device(monkeypatch):
+    """Paddle runs an operator on its current GPU, whichever the tensor is on."""
+    view, guard, seen = paddle.ones([2, 3]).T, mock.MagicMock(), []
+
+    def noting(name, original):
+        def method(*arguments):
+            seen.append((name, guard.__enter__.call_count > guard.__exit__.call_count))
+            return original(*arguments)
+
+        return method
+
+    guard.__exit__.return_value = False
+    monkeypatch.setattr(paddle_tensors, "on_device_of", lambda _: guard)
+    for name in ("clone", "__setitem__"):
+        monkeypatch.setattr(paddle.Tensor, name, noting(name, getattr(paddle.Tensor, name)))
+    assert (hvd.allreduce_(view, op=hvd.Sum).numpy() == hvd.size()).all()
+    assert seen == [("clone", True), ("__setitem__", True)]
 
 
 @pytest.mark.parametrize("release", ["_clear", "_clear_data", "_clear_dataptr", None])
