@@ -385,6 +385,8 @@ class Device:
     def is_capturing(self, stream: int, /) -> bool: ...
     def record(self, stream: int, sleeps: bool = False, /) -> Event:
         """Unless it `sleeps`, a wait for the event spins."""
+    def call(self, function: Callable[[], Any], /) -> Any:
+        """With this GPU current, and free to allocate while another thread captures a CUDA graph."""
     def trim(self) -> None: ...
 
 @final

@@ -45,6 +45,8 @@ def export(array: Any, stream: int | None) -> Export:
 
 def take_in(arrays: list[Any], written: bool) -> tuple[bytes, bytes, object] | None:
     """`_native.take_in` for the libraries whose current stream can be seen, and None for others."""
+    if not hasattr(arrays[0], "__dlpack__"):  # native code would take a bare capsule, which has no stream
+        return None
     if not is_cupys(arrays[0]):
         return _native.take_in(arrays, written)
     if len(set(map(type, arrays))) > 1:

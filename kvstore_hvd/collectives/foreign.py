@@ -191,12 +191,16 @@ class Sources:
 
     def written_back(self) -> list[Any]:
         """The caller's arrays, after an operation in place."""
+        if self._slow:
+            self._refuse_capture()
         copies = [each.write_back() for each in self._slow]
         self._copies = [each for each in copies if each is not None]
         return self.arrays
 
     def outputs(self) -> list[Any]:
         """What was allocated, once it is filled."""
+        if any(each.is_staged for each in self._outputs):
+            self._refuse_capture()
         results = [each.as_array() for each in self._outputs]
         self._copies = [result for result, each in zip(results, self._outputs) if each.is_staged]
         return results
@@ -204,6 +208,11 @@ class Sources:
     def end_of_copies(self) -> Event | None:
         """After the last two: an event after the copies that they have queued on a GPU, if any."""
         return Sources(self._copies, False).record() if self._copies and self.device != CPU else None
+
+    def _refuse_capture(self) -> None:
+        """Before a copy, which would go into the graph and not run."""
+        if self.device != CPU:
+            self._current_streams()
 
     def _current_streams(self) -> set[int | None]:
         arrays = [each.original for each in self._slow if each.device == self.device] or self.arrays[:1]

@@ -90,6 +90,8 @@ class Handle:
         if self._result:
             self._value, self._result = self._result(), None
             self._copied = self._sources.end_of_copies() if self._sources else None
+            if self._copied:
+                _unfinished.add(self)  # a sweep may have found it idle before
 
     def _is_idle(self) -> bool:
         """Whether nothing uses its memory any more."""

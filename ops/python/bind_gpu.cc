@@ -60,12 +60,19 @@ PyObject* record(PyObject* self, PyObject* arguments) {
   return Class<Event>::wrap(std::make_shared<Event>(device, address(stream), sleeps ? Event::kSleeping : Event::kSpinning));
 }
 
+PyObject* call(PyObject* self, PyObject* arguments) {
+  PyObject* function;
+  parse(arguments, "O", &function);
+  const CurrentContext current = Class<Device>::get(self)->use();
+  return PyObject_CallObject(function, nullptr);
+}
+
 PyObject* trim(PyObject* self, PyObject*) {
   without_gil([&] { Class<Device>::get(self)->trim(); });
   return none();
 }
 
-PyMethodDef methods[] = {HVD_METHOD(is_capturing), HVD_METHOD(record), HVD_METHOD(trim), {}};
+PyMethodDef methods[] = {HVD_METHOD(is_capturing), HVD_METHOD(record), HVD_METHOD(call), HVD_METHOD(trim), {}};
 }  // namespace device
 
 namespace event {

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
+from kvstore_hvd.backends.nccl import loading
 from kvstore_hvd.collectives.checksums import checksums
 from kvstore_hvd.runtime import session
 from support.collective_cases import RANK, assert_same, combined, everyones
-from support.gpu_library import Plain, WithExchangeApi
+from support.gpu_library import Cupy, Plain, WithExchangeApi
+from support.gpu_on_host import RELAXED
 from support.gpu_stand_in import CUDA, stand_in
 
 both_kinds = pytest.mark.parametrize("kind", [Plain, WithExchangeApi])
@@ -19,6 +21,7 @@ both_kinds = pytest.mark.parametrize("kind", [Plain, WithExchangeApi])
 @pytest.fixture(autouse=True)
 def library(monkeypatch):
     stand_in(monkeypatch)
+    monkeypatch.setattr(loading, "load_cupy", Cupy)
     hvd.init()
     CUDA.use(0)
     Plain.cuda, Plain.stream = CUDA, CUDA.stream().ptr
@@ -94,6 +97,18 @@ def test_wait_on_stream_holds_up_the_stream_and_not_the_host():
     assert not alive()
 
 
+def test_a_copy_outlives_a_handle_that_is_dropped_after_a_late_wait_on_stream():
+    handle = hvd.allreduce_async_(WithExchangeApi(np.ones((4, 6)).T))
+    session.runtime.finish_pending()
+    hvd.allreduce_async_(WithExchangeApi(np.ones(1))).wait_on_stream()
+    hvd.allreduce(np.ones(1))  # it finds the first one finished
+    copy = weakref.ref(handle._sources._slow[0]._dense)
+    with busy_device():
+        handle.wait_on_stream()
+        del handle
+        assert calls("write_back") and copy()
+
+
 @pytest.mark.parametrize("wrap", [Plain, np.array])
 def test_wait_on_stream_is_wait_where_no_stream_can_be_seen(wrap):
     handle = hvd.allreduce_async_(wrap(np.ones(9)), op=hvd.Sum)
@@ -116,6 +131,30 @@ def test_a_call_during_a_capture_is_refused_and_the_job_goes_on(kind):
             hvd.allreduce_(array)
         CUDA.capturing.remove(Plain.stream)
     assert_same(hvd.allreduce_(array, op=hvd.Sum).values, combined(inputs))
+
+
+@pytest.mark.parametrize("start", [hvd.allreduce_async_, hvd.allgather_async])
+def test_a_wait_that_would_copy_during_a_capture_is_refused_and_can_be_repeated(start):
+    handle = start(WithExchangeApi(np.ones((4, 6)).T))
+    CUDA.capturing.add(Plain.stream)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        handle.wait()
+    CUDA.capturing.remove(Plain.stream)
+    assert calls("write_back") + calls("clone") == []
+    assert (handle.wait().values == 1).all()
+    assert calls("write_back") + calls("clone") == [(Plain.stream,)]
+
+
+def test_an_allgather_allocates_without_spoiling_a_capture():
+    inputs = everyones((3, 2))
+    assert_same(hvd.allgather(WithExchangeApi(inputs[RANK])).values, np.concatenate(inputs))
+    assert calls("empty") == [(RELAXED,)]
+
+
+def test_a_bare_capsule_is_refused_as_it_has_no_stream():
+    array = Plain(np.ones(3))
+    with pytest.raises(TypeError, match="not PyCapsule"):
+        hvd.allreduce_(array.__dlpack__(Plain.stream, None))
 
 
 def test_a_recurring_batch_is_replayed_in_step_with_a_rank_that_uses_python():

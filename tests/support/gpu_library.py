@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+import threading
+import types
 
 import numpy as np
 
@@ -43,9 +45,31 @@ class Plain:
     def contiguous(self):
         return type(self)(np.ascontiguousarray(self.values))
 
+    def clone(self):
+        self.cuda.log.append(("clone", self.stream))
+        return type(self)(self.values.copy())
+
+    @classmethod
+    def __array_namespace__(cls):
+        return types.SimpleNamespace(from_dlpack=cls)
+
     def new_empty(self, shape):
         self.cuda.log.append(("new_empty", self.stream))
         return type(self)(np.full(shape, 99, self.dtype))
+
+
+class _CupyArray(np.ndarray):
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=self.ctypes.data)
+
+
+class Cupy:
+    """As much as a staged result needs."""
+
+    def empty(self, nbytes, dtype):
+        Plain.cuda.log.append(("empty", Plain.cuda.capture_modes[threading.get_ident()]))
+        return np.full(nbytes, 99, dtype).view(_CupyArray)
 
 
 def _export(array, result):

@@ -1,6 +1,7 @@
 """A `Cuda` on host memory. It runs the real kernel's source, built by the C++ compiler."""
 
 import collections
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -76,6 +77,7 @@ KERNEL_NAMES = [
 _build_lock = threading.Lock()
 _handles = itertools.count(1000)
 NOT_READY, ILLEGAL_ADDRESS, _BROKEN_RULE = 600, 700, 999
+RELAXED = 2  # the capture mode in which a thread may allocate while another captures
 
 
 @functools.cache
@@ -112,10 +114,11 @@ class Memory:
         self.ptr = self._bytes.ctypes.data + -self._bytes.ctypes.data % 256
 
 
-class Handle:
+class Handle(contextlib.nullcontext):
     """A stream or a kernel."""
 
     def __init__(self, device):
+        super().__init__()
         self.device, self.ptr = device, next(_handles)
 
     def synchronize(self):
@@ -165,6 +168,7 @@ class HostCuda:
 
     def __init__(self):
         self.log, self.capturing = [], set()
+        self.capture_modes = collections.Counter()  # by thread
         self.waiters = set()  # the identifiers of the threads that have slept on an event
         # For each stream and event, by device: the number of the last NCCL launch that it is known to follow.
         self.follows = collections.defaultdict(collections.Counter)
@@ -178,7 +182,7 @@ class HostCuda:
         functions = [
             (lambda context: self._stack.append(context - 1), "w"),
             (lambda _: self._stack.pop() * 0, "w"),
-            (lambda _: 0, "w"),
+            (self._swap_capture_mode, "w"),
             (lambda stream, state: store(state, stream in self.capturing, _INT), "ww"),
             (self._allocate, "ww"),
             (self._allocate, "ww"),
@@ -207,6 +211,10 @@ class HostCuda:
 
     def _error_name(self, status, result):
         store(result, c_string("CUDA_ERROR_ILLEGAL_ADDRESS" if status == ILLEGAL_ADDRESS else self._error))
+
+    def _swap_capture_mode(self, address):
+        mode, thread = _INT.from_address(address), threading.get_ident()
+        mode.value, self.capture_modes[thread] = self.capture_modes[thread], mode.value
 
     def _new(self):
         handle = Handle(self._stack[-1])

@@ -47,7 +47,7 @@ def record(device: int, streams: Collection[int]) -> Event:
 def staging(device: int, nbytes: int) -> Any:
     """A CuPy uint8 array that our streams may write at once, and that must outlive all its uses."""
     with on_device(device), _arena(device):
-        return loading.load_cupy().empty(nbytes, "uint8")
+        return loading.load_cuda().device(device).call(lambda: loading.load_cupy().empty(nbytes, "uint8"))
 
 
 def download(device: int, ready: Event, addresses: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
