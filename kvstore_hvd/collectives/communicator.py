@@ -209,7 +209,7 @@ class Communicator:
         return Handle(
             ticket,
             lambda: (sources.outputs() if sources else made, rows),
-            keep=event,
+            keep=(event, made),
             error_type=error_type_for(tensors),
             sources=sources,
         )

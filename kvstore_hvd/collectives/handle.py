@@ -38,7 +38,7 @@ class Handle:
         self._keep, self._sources = keep, sources
         self._copied: Event | None = None  # follows the copies that taking the result has queued on a GPU
         self._error_type = error_type
-        if ticket:
+        if ticket and (keep or sources):
             _keep_until_idle(self)
 
     def done(self) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import time
+import weakref
 from unittest import mock
 
 import mxnet as mx
@@ -63,10 +64,11 @@ def test_forecasts_that_fail_or_are_withdrawn_change_nothing(way, replays):
 
 
 @pytest.mark.parametrize("last_rows", [BATCH, 1 + RANK], ids=["foreseen", "unforeseen"])
-def test_a_model_that_is_dropped_ends_its_step(last_rows):
+def test_a_model_that_is_dropped_ends_its_step_and_is_then_collected(last_rows):
     ours, alone = pair("store")
     assert_trains_alike(ours, alone, range(6))
     sizes, arrays = WORLD.allgather(last_rows), [param.data() for param in ours.params]
+    watched = weakref.ref(ours.params[0])
     if RANK > 0:
         WORLD.barrier()  # so that rank 0 drops it while its vote is open
     ours.step(rows_of(6, RANK, last_rows))
@@ -76,3 +78,7 @@ def test_a_model_that_is_dropped_ends_its_step(last_rows):
         WORLD.barrier()
     expected = alone.train([6], lambda _, rank: sizes[rank])
     assert_replicas([each.asnumpy() for each in arrays], expected, 1e-4)
+    if last_rows == BATCH:
+        session.current().finish_pending()
+        gc.collect()
+        assert watched() is None
