@@ -54,7 +54,6 @@ class Backend(abc.ABC):
     def fault(self, explain: Callable[[str], str] = str) -> str:
         """A failure that no call could report. The watchdog thread polls this and ends the job on one.
 
-        Before returning one, abort the communicators and fail the transfers in flight, with what
-        `explain` makes of the reason.
+        Before returning one, fail the transfers in flight, with what `explain` makes of the reason.
         """
         return ""

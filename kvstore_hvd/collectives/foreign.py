@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvstore_hvd._native import Event
+from kvstore_hvd.backends.nccl import aborts
 from kvstore_hvd.collectives import dlpack, numbers, paddle_tensors
 from kvstore_hvd.control.operation import CPU, DType, TensorSpec
 
@@ -182,7 +183,9 @@ class Sources:
         return gpu_support().record(self.device, streams)
 
     def hold_up_streams(self, event: Event | None) -> bool:
-        """Make the current streams wait for the event, if any. Returns False if they cannot be seen."""
+        """Make the current streams wait for the event, if any. Returns False if the host must wait."""
+        if not aborts.streams_may_wait():
+            return False
         streams = self._current_streams()
         for stream in streams:
             if event and stream is not None:

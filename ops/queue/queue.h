@@ -1,6 +1,6 @@
 // The tensor queue: the uses of every name in the order of submission. Only a name's oldest use is
 // ever offered to the other ranks, so uses of one name cannot be paired wrongly. On the CPU it also waits
-// for the results of the use before it, which it may read. A GPU's streams keep that order by themselves.
+// for the results of the use before it, which it may read. On a GPU the launcher keeps that order.
 #pragma once
 
 #include <condition_variable>

@@ -94,6 +94,13 @@ def test_an_asynchronous_error_aborts_a_stuck_collective_and_ends_the_job():
     assert job.output.count(message) > 1, job.output  # the watchdog's report has it too
 
 
+def test_a_stream_that_waits_for_a_stuck_collective_never_goes_on():
+    job = run_script("stuck.py", 2, "on_stream")
+    assert job.status != 0 and job.leftovers == []
+    assert "the stream is waiting" in job.output and "a planted error" in job.output, job.output
+    assert "the stream has gone on" not in job.output, job.output
+
+
 def test_the_timeline_has_the_phases_of_each_rank_and_ring(tmp_path):
     path = tmp_path / "timeline.json"
     run_gpu_job("traced.py", 2, env={"HOROVOD_TIMELINE": path, "HOROVOD_NUM_NCCL_STREAMS": 2})

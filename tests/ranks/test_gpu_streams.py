@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
-from kvstore_hvd.backends.nccl import loading
+from kvstore_hvd.backends.nccl import aborts, loading
 from kvstore_hvd.collectives.checksums import checksums
 from kvstore_hvd.runtime import session
 from support.collective_cases import RANK, assert_same, combined, everyones
@@ -95,6 +95,20 @@ def test_wait_on_stream_holds_up_the_stream_and_not_the_host():
     hvd.allreduce_async_(WithExchangeApi(np.ones(1))).wait_on_stream()
     hvd.allreduce(np.ones(1))
     assert not alive()
+
+
+def test_streams_wait_for_no_event_once_an_abort_has_begun(monkeypatch):
+    monkeypatch.setattr(aborts, "_chosen", {})
+    assert aborts.may_abort()
+    handle = hvd.allreduce_async_(WithExchangeApi(np.ones(3)))
+    handle.wait_on_stream()
+    assert handle.ends_within(0) and Plain.stream not in [stream for stream, _ in calls("wait_event")]
+
+
+def test_wait_on_stream_rules_out_an_abort(monkeypatch):
+    monkeypatch.setattr(aborts, "_chosen", {})
+    hvd.allreduce_async_(WithExchangeApi(np.ones(3))).wait_on_stream()
+    assert not aborts.may_abort()
 
 
 def test_a_copy_outlives_a_handle_that_is_dropped_after_a_late_wait_on_stream():

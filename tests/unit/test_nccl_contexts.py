@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from kvstore_hvd.backends.nccl import loading
+from kvstore_hvd.backends.nccl import aborts, loading
 from kvstore_hvd.control.operation import Kind, Operation
 from kvstore_hvd.errors import CollectiveError
 from support.gpu_cluster import Cluster, make_batch
@@ -242,6 +242,18 @@ def test_an_asynchronous_error_aborts_all_and_fails_what_is_pending(solo):
     solo.close()
     assert sorted(solo.calls("abort")) == [("abort", comm) for comm in comms]
     assert solo.calls("allreduce", "destroy") == launched
+
+
+def test_no_abort_lets_a_stream_of_the_script_go_on(solo, monkeypatch):
+    monkeypatch.setattr(aborts, "_chosen", {})
+    start_sum(solo, ones()).result()
+    solo.cuda.running.clear()
+    pending = start_sum(solo, ones())
+    assert aborts.streams_may_wait()
+    solo.nccl.errors[created(solo)[0]] = "remote process exited"
+    fault = solo.backend.fault()
+    assert "remote process exited" in fault and pending.result() == fault
+    assert solo.calls("abort") == []
 
 
 @pytest.mark.parametrize("call", ["create", "allreduce"])  # peers connect in the first collective

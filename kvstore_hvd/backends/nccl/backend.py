@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from kvstore_hvd._native import Launcher, Replay
 from kvstore_hvd.backends.base import Backend
 from kvstore_hvd.backends.group import Group
-from kvstore_hvd.backends.nccl import exchanges, loading, reductions
+from kvstore_hvd.backends.nccl import aborts, exchanges, loading, reductions
 from kvstore_hvd.backends.nccl.api import Nccl
 from kvstore_hvd.backends.nccl.contexts import ContextMaps, RingSet
 from kvstore_hvd.backends.nccl.cuda import Cuda
@@ -87,7 +87,7 @@ class NcclBackend(Backend):
                 self._launcher.stop(reason)
                 self._fault = explain(reason)
                 limit = time.monotonic() + _ABORT_SECONDS
-                for thread in maps.abort():
+                for thread in maps.abort() if aborts.may_abort() else ():
                     thread.join(max(limit - time.monotonic(), 0))
                 self._launcher.fail_flights(self._fault)
             return self._fault

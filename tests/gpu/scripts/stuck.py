@@ -4,6 +4,7 @@ The script swallows the exception, so only the watchdog can end the job.
 """
 
 import ctypes
+import sys
 import threading
 
 import cupy
@@ -41,6 +42,11 @@ hvd.allreduce(own(1000))
 hvd.barrier()
 Nccl.abort = abort_and_await_report
 armed.set()
+if "on_stream" in sys.argv:
+    hvd.allreduce_async(own(1000)).wait_on_stream()
+    print("the stream is waiting", flush=True)
+    cupy.cuda.get_current_stream().synchronize()
+    print("the stream has gone on", flush=True)
 try:
     hvd.allreduce(own(1000))
 except hvd.CollectiveError as error:
