@@ -8,8 +8,10 @@ from collections import deque
 from kvstore_hvd._native import Replays
 from kvstore_hvd.control.batch import Batch, Entry
 from kvstore_hvd.control.names import describe_name
+from kvstore_hvd.control.operation import DType
 
 _RECENT_BATCHES = 6
+_WIDE = {DType.float32, DType.float64}
 
 _Ran = tuple[Entry, int, int]  # a batch's first entry, its number of entries and its bytes
 
@@ -19,7 +21,7 @@ class History:
 
     def __init__(self, replays: Replays) -> None:
         self._replays = replays
-        self._begun = self._batches = self._bytes = 0
+        self._begun = self._batches = self._bytes = self._wide_bytes = 0
         self._recent: deque[_Ran] = deque(maxlen=_RECENT_BATCHES)
         self._entries: dict[int, Entry] = {}  # by cache bit
 
@@ -40,12 +42,18 @@ class History:
     def bytes(self) -> int:
         return self._bytes + self._replays.totals()[3]
 
+    @property
+    def is_mostly_wide(self) -> bool:
+        """Whether float32 and float64 made most bytes. Every kind of batch runs from Python at first."""
+        return 2 * self._wide_bytes > self._bytes
+
     def add(self, batch: Batch) -> None:
         self._begun += 1
         self._recent.append((batch.entries[0], len(batch.entries), batch.nbytes))
         if batch.operation.kind.moves_tensors and not batch.error:
             self._batches += 1
             self._bytes += batch.nbytes
+            self._wide_bytes += batch.nbytes * _WIDE.issuperset(batch.dtypes)
 
     def name_bits(self, batch: Batch) -> None:
         """For a batch whose entries may be replayed."""

@@ -149,7 +149,8 @@ class Runtime:
     def finish(self) -> None:
         """Finishes what is pending, and returns once every rank has called this. `close` must follow."""
         if self.settings.summary and self.rank == 0:
-            print(summary.report(self.stats()), file=sys.stderr, flush=True)
+            can_halve = self.main.executor.history.is_mostly_wide
+            print(summary.report(self.stats(), can_halve), file=sys.stderr, flush=True)
         for coordinator in self.coordinators:
             coordinator.leave()
         for coordinator in self.coordinators:

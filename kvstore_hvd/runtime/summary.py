@@ -43,26 +43,28 @@ class Summary:
         }
 
 
-def compression_to_try(stats: Mapping[str, Any]) -> str | None:
+def compression_to_try(stats: Mapping[str, Any], can_halve: bool) -> str | None:
     """None unless the steps wait, and do so for the bytes on the link."""
     waiting, link, present = stats["waiting_share"], stats["link_share"], stats["compression"]
     step_bytes = stats["bytes"] / stats["steps"]
     if not (waiting >= _WORTH_SAVING and link >= waiting / 2 and step_bytes >= _LATENCY_BOUND_BYTES):
         return None
     is_slow = step_bytes * stats["steps_per_second"] / link < _SLOW_LINK_BYTES_PER_SECOND
-    if is_slow and present != "powersgd" and (present != "none" or waiting > link / 2):
+    can_halve = can_halve and present == "none"
+    if is_slow and present != "powersgd" and (not can_halve or waiting > link / 2):
         return "powersgd"
-    return "fp16" if present == "none" else None
+    return "fp16" if can_halve else None
 
 
-def report(stats: Mapping[str, Any]) -> str:
+def report(stats: Mapping[str, Any], can_halve: bool) -> str:
+    """`can_halve` if the arrays are of types that fp16 compresses."""
     lines = [f"Summary: {stats['ranks']} rank{'s' * (stats['ranks'] > 1)}, route: {stats['route']}"]
     if stats["steps"] > 1:
         lines.append(f"{stats['steps']} steps, {stats['steps_per_second']:.3g} a second")
         lines.append(f"waiting for exchanges: {stats['waiting_share']:.0%} of the time")
         if not math.isnan(stats["link_share"]):
             lines.append(f"link between hosts: in use {stats['link_share']:.0%} of the time")
-        if kind := compression_to_try(stats):
+        if kind := compression_to_try(stats, can_halve):
             call = "powersgd()" if kind == "powersgd" else kind
             lines.append(
                 f"try compression_params={{'type': '{kind}'}}, or compression=hvd.Compression.{call}"

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 import kvstore_hvd as hvd
@@ -57,6 +58,15 @@ def test_caches_stay_alike_when_only_some_ranks_replay():
         WORLD.barrier()
     assert WORLD.allgather((caches, recent)) == [(caches, recent)] * SIZE
     assert (replayed > 20) == (RANK > 0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_summary_knows_the_type_of_what_is_replayed(dtype):
+    with initialized({}):
+        for _ in range(5):
+            hvd.allreduce(values(RANK, 10_000, dtype), name="gradient")
+            hvd.allreduce(values(RANK, 10, "float32"), name="loss")
+        assert session.current().main.executor.history.is_mostly_wide == (dtype == "float32")
 
 
 def test_a_timeline_that_starts_late_shows_tensors_that_were_replayed(tmp_path):
