@@ -151,6 +151,8 @@ def _around_backward() -> Iterator[None]:
         for hooks in closed:
             # Several models may share a parameter, and each must send this rank's own gradient.
             hooks.replica.finish(hooks.may_be_unused, may_overwrite=len(closed) == 1)
+        for hooks in reversed(closed):  # the first has displaced a shared parameter's own gradient
+            hooks.gradients.move_back()
 
 
 def _tensors_in(value: Any) -> Iterator[Any]:
@@ -188,7 +190,8 @@ class _Hooks:
         self._weights, self.by_key = contents.weights, {each.key: each for each in contents.weights}
         self._unhooked = {each.key: weight for each, weight in contents.weights.items()}
         self.by_id = {id(weight): each for each, weight in contents.weights.items()}
-        gradients, optimizers = Gradients(contents.weights), Optimizers(contents.weights)
+        gradients = self.gradients = Gradients(contents.weights)
+        optimizers = Optimizers(contents.weights)
         self.replica = EagerReplica(
             exchange, contents.table, contents.weights, gradients, optimizers, bucket_bytes, contents.unsaved
         )
@@ -215,6 +218,7 @@ class _Hooks:
             self._look_for_new_parameters()
         if exchanges:
             self.replica.before_pass()
+            self.gradients.before_pass()
             for output in _tensors_in(outputs):
                 if not (output.stop_gradient or output.is_leaf):
                     output.register_hook(self._on_output)

@@ -20,9 +20,38 @@ def gradient_of(weight: Any) -> Any:
     return getattr(weight, "main_grad", None) if gradient is None else gradient
 
 
+def _is_main(weight: Any) -> bool:
+    return "main_grad" in weight.__dict__ and weight.grad is None
+
+
+def _assign(pairs: list[tuple[Any, Any]]) -> None:
+    """Give each weight that very tensor as its gradient."""
+    plain = []
+    for weight, gradient in pairs:
+        if _is_main(weight):
+            weight.main_grad = gradient
+        else:
+            plain.append((weight, gradient))
+    compat.set_gradients(plain)
+
+
 class Gradients:
+    """A gradient whose memory is older than the pass keeps it: the script or a fused buffer may refer to it.
+
+    Any other is replaced by its average, which spares a copy.
+    """
+
     def __init__(self, weights: dict[Parameter, Any]) -> None:
         self._weights = weights
+        self._earlier: dict[Parameter, int] | None = None  # addresses, or None if any gradient may be old
+        self._displaced: dict[int, tuple[Any, Any]] = {}  # a weight and its old gradient, by address
+
+    def before_pass(self) -> None:
+        self._earlier = {
+            each: gradient.data_ptr()
+            for each, weight in self._weights.items()
+            if (gradient := weight.grad) is not None
+        }
 
     def is_frozen(self, parameter: Parameter) -> bool:
         return parameter not in self._weights or self._weights[parameter].stop_gradient
@@ -69,13 +98,23 @@ class Gradients:
         return [int(each.size) * each.element_size() for each in dense]
 
     def replace(self, gradients: dict[Parameter, Any]) -> None:
-        plain = []
-        for parameter, average in gradients.items():
+        earlier, self._earlier, self._displaced = self._earlier, None, {}
+        for parameter in gradients:
             weight = self._weights[parameter]
-            if "main_grad" not in weight.__dict__ or weight.grad is not None:
-                plain.append((weight, average))
-            elif weight.main_grad is None:
-                weight.main_grad = average
-            else:
-                copy_into(average, weight.main_grad)  # it may be a part of a fused buffer
-        compat.set_gradients(plain)
+            if (old := gradient_of(weight)) is None or not (
+                address := old.data_ptr()
+            ):  # a sparse one has none
+                continue
+            if earlier is None or earlier.get(parameter) == address or _is_main(weight):
+                self._displaced[address] = weight, old
+        _assign([(self._weights[parameter], average) for parameter, average in gradients.items()])
+
+    def move_back(self) -> None:
+        """Put the averages into the memory that `replace` has displaced, once no exchange reads it."""
+        displaced, self._displaced, moved = self._displaced, {}, []
+        for weight, old in displaced.values():
+            average = gradient_of(weight)
+            if average.dtype is old.dtype and old.is_contiguous():
+                copy_into(average, old)
+                moved.append((weight, old))
+        _assign(moved)

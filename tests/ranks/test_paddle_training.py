@@ -8,6 +8,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import kvstore_hvd as hvd
 from kvstore_hvd.paddle import DataParallel
@@ -295,6 +296,30 @@ def test_two_models_share_a_parameter_beside_one_that_a_rank_leaves_unused():
         x = paddle.full([1], RANK + 1.0)
         (first(x, RANK == 0) + second(x, True)).sum().backward()
         assert weight.grad.item() == pytest.approx(SIZE + 1)
+
+
+@pytest.mark.parametrize("models", [1, 2])
+@pytest.mark.parametrize("kept", ["in a fused buffer", "as main_grad", "from the first pass"])
+def test_gradients_that_the_script_refers_to_get_the_averages(kept, models):
+    weight = paddle.create_parameter([1], "float32", is_bias=True)
+    wrapped = [DataParallel(SometimesBiased(weight), find_unused_parameters=True) for _ in range(models)]
+    parameters, x = [weight, inner(wrapped[0]).bias], paddle.full([1], RANK + 1.0)
+    fused = paddle.zeros([2])
+    gradients = [fused._slice(0, 1), fused._slice(1, 2)]
+    if kept == "from the first pass":
+        sum(model(x, True) for model in wrapped).backward()
+        gradients = [each.grad.detach() for each in parameters]
+    elif kept == "as main_grad":
+        MixPrecisionLayer(inner(wrapped[0]))
+        weight.main_grad, parameters[1].main_grad = gradients
+    else:
+        for parameter, gradient in zip(parameters, gradients):
+            parameter._copy_gradient_from(gradient)
+    for step in range(3):
+        for each in gradients:
+            each.zero_()
+        sum(model(x, step % SIZE == RANK) for model in wrapped).backward()
+        assert [each.item() for each in gradients] == pytest.approx([models * (SIZE + 1) / 2, 1 / SIZE])
 
 
 def test_a_gradient_penalty():
