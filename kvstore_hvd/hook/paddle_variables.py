@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from kvstore_hvd.process import children
 from kvstore_hvd.runtime.launchers import launched
 
 _REPLACED = "KVSTORE_HVD_PADDLE_REPLACED"  # the values that ours have replaced, as JSON
@@ -31,8 +32,11 @@ def are_paddles() -> bool:
 
 
 def describe_launch() -> None:
-    """Before MPI starts, a rank knows only its own host, and takes the others to be like it."""
-    if are_paddles():
+    """Before MPI starts, a rank knows only its own host, and takes the others to be like it.
+
+    A program that a running rank starts keeps what it was given, as under Paddle's launcher.
+    """
+    if are_paddles() or children.has_parents_variables():
         return
     _restore()
     size, rank, local_rank, local_size = _launch()

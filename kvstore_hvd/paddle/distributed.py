@@ -14,6 +14,7 @@ from kvstore_hvd.hook import paddle_variables
 from kvstore_hvd.paddle import compat, saves, sync_batch_norm
 from kvstore_hvd.paddle.data_parallel import DataParallel
 from kvstore_hvd.paddle.process_group import ProcessGroup
+from kvstore_hvd.process import children
 from kvstore_hvd.runtime import session
 
 if TYPE_CHECKING:
@@ -91,13 +92,25 @@ def _launch_by_paddle(original: Callable[..., Any], *arguments: Any, **options: 
     return original(*arguments, **options)
 
 
+def _start_job() -> Runtime:
+    """A rank's child would become a job of one, but may have taken its share of the data as that rank."""
+    if children.has_parents_variables() and (given := paddle.distributed.ParallelEnv()).world_size > 1:
+        raise RuntimeError(
+            f"Rank {given.rank} of {given.world_size} has started this program, which has inherited its "
+            "PADDLE_* variables but cannot join its job. To run a program alone, start it with an "
+            "environment that lacks them. For a worker that imports the script again, move this call under "
+            "`if __name__ == '__main__':`."
+        )
+    return session.start()
+
+
 def _init_parallel_env(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if paddle_variables.are_paddles():  # the script has set up Paddle's own exchange by hand
         compat.undo_patches()
         return original(*arguments, **options)
     if not paddle.in_dynamic_mode():
         _refuse("static graphs")
-    runtime = session.start()
+    runtime = _start_job()
     if runtime.size == 1:
         return original(*arguments, **options)
     if paddle.get_device().startswith("gpu"):
@@ -160,7 +173,7 @@ def _init_fleet(
         for name, what in _SWITCHES.items():
             if getattr(strategy, name):
                 _refuse(f"{what} (strategy.{name})")
-    session.start()  # fleet reads the variables, which then have the true hosts
+    _start_job()  # fleet reads the variables, which then have the true hosts
     return original(fleet, role_maker, is_collective, strategy, *arguments, **options)
 
 

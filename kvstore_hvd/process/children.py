@@ -12,9 +12,13 @@ _OF_THE_PARENT = re.compile(
     r"|KVSTORE_HVD_(TAKEN_RANK|KEEPER)|HOROVOD_(TIMELINE|AUTOTUNE_LOG)|DDL_OPTIONS"
 )
 
+_has_started_mpi = False
+
 
 def mark_rank_as_taken() -> None:
     """The variables stay, as scripts and their workers read them."""
+    global _has_started_mpi
+    _has_started_mpi = True
     if any(name.startswith(("PMI_", "PMIX_")) for name in os.environ):
         os.environ[_MARK] = f"{_socket()} {_job()}"
 
@@ -24,10 +28,15 @@ def rank_is_taken() -> bool:
     return _MARK in os.environ
 
 
-def leave_parents_job() -> None:
-    """Call this before MPI starts. The ranks of a launcher that a rank has started are left alone."""
+def has_parents_variables() -> bool:
+    """Whether they name the rank that has started this program, and not one of a launcher between them."""
     socket, _, job = os.environ.get(_MARK, "").partition(" ")
-    if socket and job == _job() and _socket() in (socket, "closed"):
+    return bool(socket) and not _has_started_mpi and job == _job() and _socket() in (socket, "closed")
+
+
+def leave_parents_job() -> None:
+    """Call this before MPI starts."""
+    if has_parents_variables():
         for name in filter(_OF_THE_PARENT.fullmatch, list(os.environ)):
             del os.environ[name]
 

@@ -92,15 +92,48 @@ def test_paddles_own_exchange_runs_untouched_within_a_step_of_slurm(how, tmp_pat
 
 
 @LONG
-def test_a_program_that_a_rank_starts_is_a_job_of_one():
-    child = "import paddle.distributed as d; d.init_parallel_env(); print(f'a job of {d.get_world_size()}')"
-    program = f"""if True:
-        import paddle, subprocess, sys
+def test_a_program_that_a_rank_starts_has_the_rank_that_it_is_given_but_cannot_join(mpi, tmp_path):
+    (tmp_path / "child.py").write_text("""if True:
+        import sys, paddle
+        if sys.argv[1] == "hvd":
+            import kvstore_hvd
+            kvstore_hvd.init()
+        print(list(paddle.io.DistributedBatchSampler(range(4), 2)))
+        if sys.argv[1] == "fleet":
+            paddle.distributed.fleet.init(is_collective=True)
         paddle.distributed.init_parallel_env()
-        subprocess.run([sys.executable, "-c", {child!r}], check=True)
-    """
-    job = run_job(["-c", program], env=ENV, deadline=120)
-    assert job.status == 0 and job.output.count("a job of 1") == 2, job.output
+        data, model = paddle.ones([4, 1]), paddle.Model(paddle.nn.Linear(1, 1))
+        model.prepare(loss=paddle.nn.MSELoss())
+        model.evaluate(paddle.io.TensorDataset([data, data]), verbose=0)
+    """)
+    (tmp_path / "train.py").write_text("""if True:
+        import multiprocessing, os, subprocess, sys, numpy, paddle
+
+        class Ranks(paddle.io.IterableDataset):
+            def __iter__(self):
+                yield numpy.array([paddle.distributed.get_rank(), paddle.distributed.get_world_size()])
+
+        def run(how, env):
+            return subprocess.run([sys.executable, "child.py", how], env=env, capture_output=True, text=True)
+
+        if __name__ == "__main__":
+            paddle.distributed.init_parallel_env()
+            multiprocessing.set_start_method("spawn")
+            rank = paddle.distributed.get_rank()
+            assert [each.tolist() for each in paddle.io.DataLoader(Ranks(), num_workers=1)] == [[[rank, 2]]]
+
+            child = run(["plain", "fleet"][rank], os.environ)
+            assert child.stdout == ["[[0, 1]]\\n", "[[2, 3]]\\n"][rank], child
+            assert f"Rank {rank} of 2 has started this program" in child.stderr, child
+
+            without = {name: text for name, text in os.environ.items() if not name.startswith("PADDLE_")}
+            of_one = os.environ | {"PADDLE_TRAINERS_NUM": "1", "PADDLE_TRAINER_ID": "0"}
+            for how, env in [("plain", of_one), ("hvd", os.environ)] if rank else [("plain", without)]:
+                child = run(how, env)
+                assert (child.returncode, child.stdout) == (0, "[[0, 1], [2, 3]]\\n"), child
+    """)
+    job = run_job(["train.py"], mpi=mpi, env=ENV, cwd=tmp_path, deadline=180)
+    assert job.status == 0, job.output
 
 
 @LONG

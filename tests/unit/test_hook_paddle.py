@@ -5,6 +5,7 @@ import os
 import pytest
 
 from kvstore_hvd.hook import paddle_variables
+from kvstore_hvd.process import children
 
 MPICH = {"PMI_SIZE": "4", "PMI_RANK": "3", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 OPEN_MPI = {
@@ -48,6 +49,16 @@ def test_a_rank_takes_the_visible_gpu_of_its_local_rank(described, visible, gpu)
 )
 def test_other_processes_are_left_alone(described, launch):
     assert described(launch) == launch
+
+
+@pytest.mark.parametrize("given", [{}, {"PADDLE_TRAINERS_NUM": "1"}])
+def test_a_ranks_child_keeps_what_it_is_given(described, monkeypatch, given):
+    monkeypatch.setattr(children, "_has_started_mpi", False)
+    rank = described(MPICH)
+    children.mark_rank_as_taken()
+    child = {name: text for name, text in rank.items() if not name.startswith("PADDLE_")} | given
+    monkeypatch.setattr(children, "_has_started_mpi", False)
+    assert described(child) == child
 
 
 def test_paddles_launcher_gets_back_what_the_user_had_set(described):
