@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from kvstore_hvd.process import children
 from kvstore_hvd.runtime.launchers import launched
 
-_REPLACED = "KVSTORE_HVD_PADDLE_REPLACED"  # the values that ours have replaced, as JSON
+_REPLACED = "KVSTORE_HVD_PADDLE_REPLACED"  # JSON: the launch, and the values that ours have replaced
+_NOTHING = '["", {}]'
 _HANDED_BACK = "KVSTORE_HVD_PADDLE_LAUNCHES"
 _ENDPOINT = "PADDLE_CURRENT_ENDPOINT"
 _NOWHERE = ".invalid:"  # Paddle counts ranks and hosts by their endpoints, but nothing listens at ours
@@ -36,7 +37,7 @@ def describe_launch() -> None:
 
     A program that a running rank starts keeps what it was given, as under Paddle's launcher.
     """
-    if are_paddles() or children.has_parents_variables():
+    if are_paddles() or children.has_parents_variables() or _were_removed():
         return
     _restore()
     size, rank, local_rank, local_size = _launch()
@@ -95,12 +96,18 @@ def _describe(rank: int, hosts: Sequence[int], gpu: int) -> None:
         _ENDPOINT: endpoints[rank],
         "FLAGS_selected_gpus": 0 if visible and "," not in visible else gpu,  # a scheduler may show it one
     }
-    os.environ[_REPLACED] = json.dumps({name: os.environ.get(name) for name in values})
+    replaced = {name: os.environ.get(name) for name in values}
+    os.environ[_REPLACED] = json.dumps([children.this_launch(), replaced])
     os.environ.update({name: str(value) for name, value in values.items()})
 
 
+def _were_removed() -> bool:
+    """By a script, so that a program runs alone."""
+    return not are_ours() and children.is_within(json.loads(os.environ.get(_REPLACED, _NOTHING))[0])
+
+
 def _restore() -> None:
-    replaced = json.loads(os.environ.pop(_REPLACED, "{}"))
+    _, replaced = json.loads(os.environ.pop(_REPLACED, _NOTHING))
     for name, text in replaced.items() if are_ours() else ():
         os.environ.pop(name, None)
         if text is not None:

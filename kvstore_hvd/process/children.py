@@ -20,7 +20,7 @@ def mark_rank_as_taken() -> None:
     global _has_started_mpi
     _has_started_mpi = True
     if any(name.startswith(("PMI_", "PMIX_")) for name in os.environ):
-        os.environ[_MARK] = f"{_socket()} {_job()}"
+        os.environ[_MARK] = this_launch()
 
 
 def rank_is_taken() -> bool:
@@ -30,8 +30,7 @@ def rank_is_taken() -> bool:
 
 def has_parents_variables() -> bool:
     """Whether they name the rank that has started this program, and not one of a launcher between them."""
-    socket, _, job = os.environ.get(_MARK, "").partition(" ")
-    return bool(socket) and not _has_started_mpi and job == _job() and _socket() in (socket, "closed")
+    return not _has_started_mpi and is_within(os.environ.get(_MARK, ""))
 
 
 def leave_parents_job() -> None:
@@ -39,6 +38,16 @@ def leave_parents_job() -> None:
     if has_parents_variables():
         for name in filter(_OF_THE_PARENT.fullmatch, list(os.environ)):
             del os.environ[name]
+
+
+def this_launch() -> str:
+    return f"{_socket()} {_job()}"
+
+
+def is_within(launch: str) -> bool:
+    """Whether no launcher stands between this process and the one whose `this_launch` that was."""
+    socket, _, job = launch.partition(" ")
+    return job == _job() and _socket() in (socket, "closed")
 
 
 def _job() -> str:

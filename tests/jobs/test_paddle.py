@@ -117,6 +117,10 @@ def test_a_program_that_a_rank_starts_has_the_rank_that_it_is_given_but_cannot_j
             return subprocess.run([sys.executable, "child.py", how], env=env, capture_output=True, text=True)
 
         if __name__ == "__main__":
+            without = {name: text for name, text in os.environ.items() if not name.startswith("PADDLE_")}
+            child = run("plain", without)
+            assert (child.returncode, child.stdout) == (0, "[[0, 1], [2, 3]]\\n"), child
+
             paddle.distributed.init_parallel_env()
             multiprocessing.set_start_method("spawn")
             rank = paddle.distributed.get_rank()
@@ -126,7 +130,6 @@ def test_a_program_that_a_rank_starts_has_the_rank_that_it_is_given_but_cannot_j
             assert child.stdout == ["[[0, 1]]\\n", "[[2, 3]]\\n"][rank], child
             assert f"Rank {rank} of 2 has started this program" in child.stderr, child
 
-            without = {name: text for name, text in os.environ.items() if not name.startswith("PADDLE_")}
             of_one = os.environ | {"PADDLE_TRAINERS_NUM": "1", "PADDLE_TRAINER_ID": "0"}
             for how, env in [("plain", of_one), ("hvd", os.environ)] if rank else [("plain", without)]:
                 child = run(how, env)

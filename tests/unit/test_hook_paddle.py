@@ -61,6 +61,13 @@ def test_a_ranks_child_keeps_what_it_is_given(described, monkeypatch, given):
     assert described(child) == child
 
 
+@pytest.mark.parametrize(("launch", "size"), [("the same", None), ("another", "4")])
+def test_variables_that_a_script_has_removed_come_back_only_with_another_launch(described, launch, size):
+    rank = described(OPEN_MPI | {"PMIX_NAMESPACE": "the same"})
+    child = {name: text for name, text in rank.items() if not name.startswith("PADDLE_")}
+    assert described(child | {"PMIX_NAMESPACE": launch}).get("PADDLE_TRAINERS_NUM") == size
+
+
 def test_paddles_launcher_gets_back_what_the_user_had_set(described):
     variables = described(MPICH | {"PADDLE_NNODES": "7"})
     assert variables["PADDLE_NNODES"] == "2"
