@@ -9,8 +9,8 @@ THREAD_SOURCES := tests/native/threads.cc $(filter-out ops/python/% ops/mxnet/%,
 sanitize: sanitize-thread sanitize-address
 
 sanitize-address: $(INSTALLED) $(ASAN_OBJECTS)
-	rm -rf $(SANITIZED)/kvstore_hvd
-	cp -r kvstore_hvd $(SANITIZED)/
+	rm -rf $(SANITIZED)/kvstore_hvd $(SANITIZED)/cuda
+	cp -r kvstore_hvd cuda $(SANITIZED)/
 	$(CXX) -shared -pthread -fsanitize=address -o $(SANITIZED)/$(NATIVE) $(ASAN_OBJECTS)
 	PYTHONPATH=tests timeout 1800 $(PY) tests/native/under_asan.py $(SANITIZED) \
 		"$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"

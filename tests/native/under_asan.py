@@ -16,7 +16,8 @@ ENV = {
 }
 SCRIPTS = TESTS / "faults" / "scripts"
 SOAK = [TESTS.parent / "benchmarks" / "soak.py", "--operations", "5000", "--allowed-growth", "inf"]
-NUMPY_SUITES = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *sorted(TESTS.glob("ranks/test_numpy_*.py"))]
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+NUMPY_SUITES = [*PYTEST, *sorted(TESTS.glob("ranks/test_numpy_*.py"))]
 EXTREMES = "odd_arrays larger_than_the_fusion_buffer threads own_comm_world restart training finalize"
 RIGHT_BUILD = f"from kvstore_hvd import _native; assert _native.__file__.startswith({str(package)!r})"
 
@@ -28,6 +29,8 @@ JOBS = {
     "random orders through MPI": (SOAK, 3, {"KVSTORE_HVD_SHARED_MEMORY": 0}),
     "random orders in tiers": (SOAK, 4, {"DDL_OPTIONS": "-mode b:2x2"}),
     "every collective and type": (NUMPY_SUITES, 3, {}),
+    "votes": ([*PYTEST, TESTS / "ranks" / "test_forecasts.py"], 2, {}),
+    "streams on a stand-in for CUDA": ([*PYTEST, TESTS / "ranks" / "test_gpu_streams.py"], 2, {}),
 }
 
 for title, (arguments, ranks, env) in JOBS.items():
