@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 
+from kvstore_hvd.collectives.paddle_tensors import without_autocast
 from kvstore_hvd.paddle import compat
 from kvstore_hvd.paddle.gradients import gradient_of
 from kvstore_hvd.training.parameters import Parameter, Role, Table
@@ -33,6 +34,8 @@ class Contents:
                 if name in parameters:
                     self.weights[entry] = tensor
                     entry.gradients = functools.partial(_gradients_of, tensor)
+                else:
+                    entry.unshare = _unsharer(owner, name, tensor)
                 # Paddle's own layers keep theirs in frozen parameters, such as BatchNorm's `_mean`.
                 is_state = name not in parameters or (tensor.stop_gradient and name.startswith("_"))
                 if is_state and entry.values() and paddle.is_floating_point(tensor):
@@ -52,3 +55,20 @@ def _reader(owner: Any, name: str, first: Any) -> Any:
         return [tensor] if tensor is not None and compat.has_values(tensor) else None
 
     return values
+
+
+def _unsharer(owner: Any, name: str, own: Any) -> Any:
+    """A tensor that was assigned to a buffer may also be an input, an output, or saved for backward."""
+
+    def unshare() -> None:
+        nonlocal own
+        if (
+            (tensor := getattr(owner, name, None)) is not own
+            and tensor is not None
+            and compat.has_values(tensor)
+        ):
+            with without_autocast():
+                own = tensor.clone()
+            setattr(owner, name, own)
+
+    return unshare

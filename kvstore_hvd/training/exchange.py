@@ -211,6 +211,7 @@ class Exchange(Listener):
     def copy_parameters(self, source: int, parameters: Iterable[Parameter]) -> None:
         """Give them the values that they have on rank `source`. Ranks that have joined stand in."""
         for each in parameters if self.communicator.size > 1 else ():
+            each.unshare()
             if copies := each.values():
                 name = self.about(f"the new value of {each.key!r}")
                 how = Operation(Kind.BROADCAST, root=source, optional=True)

@@ -62,6 +62,7 @@ class Parameter:
     priority: int = 0  # the next pass needs the first layers first
     usage: Usage = field(default_factory=Usage)
     initialize: Callable[[tuple[int, ...]], None] = lambda shape: None  # ends a deferred initialization
+    unshare: Callable[[], None] = lambda: None  # before an exchange overwrites values unasked
     label: str = field(init=False)
 
     def __post_init__(self) -> None:

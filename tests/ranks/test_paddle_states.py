@@ -88,6 +88,30 @@ def test_buffers_start_equal_and_running_statistics_stay_so():
     assert_identical(model)
 
 
+def test_a_tensor_that_was_assigned_to_a_buffer_keeps_its_values():
+    def run(net, x):
+        net.last = x.detach()
+        return net.linear(x) * net.last
+
+    def build():
+        net = Net(run, linear=nn.Linear(6, 6))
+        net.register_buffer("last", paddle.zeros([4, 6]))
+        return net
+
+    def backward(model, rank, step, scale):
+        loss = model(features(rank, step)).square().mean() * scale
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    model, alone = DataParallel(seeded(build, RANK)), seeded(build, 0)
+    model(batch := features(RANK, 0))
+    hvd.barrier()
+    assert batch.equal_all(features(RANK, 0)) and inner(model).last.equal_all(features(0, 0))
+    train(model, backward)
+    assert_close(inner(model).linear, train(alone, backward, ranks=range(SIZE)).linear)
+    assert inner(model).last.allclose(sum(features(rank, 3) for rank in range(SIZE)) / SIZE, atol=1e-6)
+
+
 def test_statistics_that_are_equal_keep_their_bits():
     norm = nn.BatchNorm1D(6, use_global_stats=True)
     model, loaded = DataParallel(norm), np.random.RandomState(0).rand(6).astype("float32")

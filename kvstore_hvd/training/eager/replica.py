@@ -99,7 +99,10 @@ class EagerReplica(Listener):
                     self.first_weights.is_open = False
                     self.first_weights.follow(PollResult(0.0, result.on(lambda note: note["first"])))
                 self._compare(result)
-            average_statistics(exchange, (each for each in self._statistics if each not in self._equal))
+            differing = [each for each in self._statistics if each not in self._equal]
+            for each in differing:
+                each.unshare()
+            average_statistics(exchange, differing)
         exchange.communicator.runtime.summary.count_step()
 
     def _compare(self, result: PollResult) -> None:
