@@ -16,6 +16,16 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_char_p] * 3)(
 )
 
 
+_exported = []  # as a real export does, each keeps its array until it is deleted
+
+
+def _delete(address):
+    _exported.remove(next(each for each in _exported if ctypes.addressof(each.described) == address))
+
+
+(_DELETER,) = struct.unpack("P", c_functions([(_delete, "w")], print))
+
+
 class Plain:
     """Has only `__dlpack__`, so its streams are hidden. Set `cuda`, and `stream` to the current one."""
 
@@ -26,7 +36,7 @@ class Plain:
         self._sizes = np.array([values.shape, values.strides], np.int64) // [[1], [values.itemsize]]
         dtype = _TYPE_CODES[values.dtype.kind], 8 * values.itemsize, 1
         place, sizes = (values.ctypes.data, _CUDA, 0), [each.ctypes.data for each in self._sizes]
-        words = 1, 0, 0, 0, 0, *place, values.ndim, *dtype, *sizes, 0
+        words = 1, 0, 0, _DELETER, 0, *place, values.ndim, *dtype, *sizes, 0
         self.described = ctypes.create_string_buffer(struct.pack("IIPPQPiiiBBHPPQ", *words))
 
     def __dlpack_device__(self):
@@ -73,7 +83,8 @@ class Cupy:
 
 
 def _export(array, result):
-    store(result, ctypes.addressof(ctypes.cast(array, ctypes.py_object).value.described))
+    _exported.append(exported := ctypes.cast(array, ctypes.py_object).value)
+    store(result, ctypes.addressof(exported.described))
 
 
 _EXPORT, _STREAM = (
