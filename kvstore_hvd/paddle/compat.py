@@ -90,6 +90,20 @@ def wrap_set_value(after: Callable[[Any], None]) -> None:
 
 
 @functools.cache
+def wrap_detach(after: Callable[[Any], None]) -> None:
+    """`detach_` drops a tensor's hooks, which making it trainable again does not bring back."""
+    original = paddle.Tensor.detach_
+
+    @functools.wraps(original)
+    def detach_(self: Any) -> Any:
+        result = original(self)
+        after(self)
+        return result
+
+    paddle.Tensor.detach_ = detach_
+
+
+@functools.cache
 def watch_scalers(on_step: Callable[[Any, Any], None], on_change: Callable[[Any, bool, float], None]) -> None:
     """`on_step` is told of a scaler and an optimizer before they step.
 

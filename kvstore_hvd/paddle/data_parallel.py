@@ -180,6 +180,12 @@ def _on_set_value(tensor: Any) -> None:
             hooks.replica.on_assigned(parameter)
 
 
+def _on_detach(tensor: Any) -> None:
+    for hooks in _all_hooks:
+        if parameter := hooks.by_id.get(id(tensor)):
+            hooks.unhooked[parameter.key] = tensor
+
+
 class _Hooks:
     """A backward pass exchanges if it is the first after a forward pass, or comes through one's outputs."""
 
@@ -188,7 +194,7 @@ class _Hooks:
     def __init__(self, layer: Any, exchange: Exchange, bucket_bytes: int | None) -> None:
         self._layer, contents = layer, Contents(layer)
         self._weights, self.by_key = contents.weights, {each.key: each for each in contents.weights}
-        self._unhooked = {each.key: weight for each, weight in contents.weights.items()}
+        self.unhooked = {each.key: weight for each, weight in contents.weights.items()}
         self.by_id = {id(weight): each for each, weight in contents.weights.items()}
         gradients = self.gradients = Gradients(contents.weights)
         optimizers = Optimizers(contents.weights)
@@ -204,6 +210,7 @@ class _Hooks:
         self.exchanges = self.may_be_unused = False
         compat.wrap_backward(_around_backward)
         compat.wrap_set_value(_on_set_value)
+        compat.wrap_detach(_on_detach)
         self._hook_trained()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -233,9 +240,9 @@ class _Hooks:
 
     def _hook_trained(self) -> None:
         """A frozen parameter takes no hook. Hooks cannot be removed, so they hold this object weakly."""
-        for key in [key for key, weight in self._unhooked.items() if not weight.stop_gradient]:
+        for key in [key for key, weight in self.unhooked.items() if not weight.stop_gradient]:
             compat.after_accumulation(
-                self._unhooked.pop(key), functools.partial(_on_gradient, weakref.ref(self), key)
+                self.unhooked.pop(key), functools.partial(_on_gradient, weakref.ref(self), key)
             )
 
     def _on_output(self, _: Any) -> None:

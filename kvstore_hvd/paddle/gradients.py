@@ -101,11 +101,9 @@ class Gradients:
         earlier, self._earlier, self._displaced = self._earlier, None, {}
         for parameter in gradients:
             weight = self._weights[parameter]
-            if (old := gradient_of(weight)) is None or not (
-                address := old.data_ptr()
-            ):  # a sparse one has none
-                continue
-            if earlier is None or earlier.get(parameter) == address or _is_main(weight):
+            old = gradient_of(weight)
+            address = None if old is None else old.data_ptr()  # a sparse one has none
+            if address and (earlier is None or earlier.get(parameter) == address or _is_main(weight)):
                 self._displaced[address] = weight, old
         _assign([(self._weights[parameter], average) for parameter, average in gradients.items()])
 

@@ -18,6 +18,7 @@ from support.paddle_training import (
     adam,
     assert_close,
     assert_identical,
+    assert_trains_as_one_process,
     features,
     inner,
     mlp,
@@ -169,3 +170,12 @@ def test_a_trained_model_pickles(module):
         if RANK == 1:
             assert loaded(features(0, 0)).tolist() == model(features(0, 0)).tolist()
     assert_close(train(model), train(expected, ranks=range(SIZE)))
+
+
+def test_a_parameter_that_was_detached_in_place_is_averaged_again():
+    def backward(model, rank, step, scale):
+        if step == 2 and (rank == 0 or isinstance(model, DataParallel)):
+            inner(model)[0].weight.detach_().stop_gradient = False
+        plain_backward(model, rank, step, scale)
+
+    assert_trains_as_one_process(backward=backward)
