@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvstore_hvd._native import Forecast, Numbers
 from kvstore_hvd.collectives.handle import Handle
@@ -46,6 +46,8 @@ class Voting(Listener):
         self._on_abstention = on_abstention
         self._voter = Voter(names)
         self._lock = threading.Lock()
+        self._turn = threading.RLock()  # among the script's threads
+        self._is_midway = False  # see `_in_one_go`
         self._poll: Handle | None = None  # the latest
         self._is_polling = False
         self._foreseen: tuple[Forecast, PollResult] | None = None  # of that poll, until it is withdrawn
@@ -64,24 +66,26 @@ class Voting(Listener):
     def join_note(self) -> None:
         """Ranks that stood in have missed decisions, and owe no ballot."""
         _owing.discard(self)
-        self._end_forecast()
+        self._in_one_go(self._end_forecast)
         self._voter = Voter(self._names)
 
     def begin_step(self) -> None:
         """A step that has summed and not updated ends here, with an abstention."""
+        if self._is_midway and self.communicator.size == 1:  # nothing awaits the ballot that was cut off
+            self._voter, self._is_midway = Voter(self._names), False
         self.abstain()
-        with self._lock:
-            self._voter.begin_step()
+        if not self._in_one_go(self._begin_step):
+            self._exchange.fail(self._interruption())
         _owing.add(self)
 
     def abstain(self, until: float = FINAL) -> None:
         if until == FINAL or self._exchange.space.failure:
             _owing.discard(self)
         if self.state is State.SUMMED and not self._exchange.space.failure:
-            with self._lock:
-                self._voter.abstain(until)
-            self._send()
-            self._on_abstention()
+            if self._in_one_go(self._abstain, until):
+                self._on_abstention()
+            else:
+                self._exchange.space.fail(self._interruption())
 
     def before_broadcast(self) -> None:
         self.abstain(float(self.time))
@@ -98,11 +102,8 @@ class Voting(Listener):
     ) -> None:
         """Returns at once. `then` gets the decision, or None if the model has failed, and must not block."""
         _owing.discard(self)
-        with self._lock:
-            self._undecided += 1
-            concluded = self._voter.vote(vote, batch_size, _Receipt(then, outcome))
-        self._deliver(concluded)
-        self._send()
+        if not self._in_one_go(self._vote, vote, batch_size, _Receipt(then, outcome)):
+            self._exchange.fail(self._interruption())
 
     def cast_and_wait(self, vote: Vote, batch_size: float) -> Decision:
         """Waits for the other ranks' scripts, though for no computation. Raises if the model fails."""
@@ -120,11 +121,47 @@ class Voting(Listener):
         "the keys, or call barrier() before the first push.",
     )
     def wait(self) -> None:
-        """Until all of this rank's votes are decided."""
+        """Until all of this rank's votes are decided, unless an interruption has cut one off."""
         with self._exchange.waiting():
-            while self._undecided and self._poll:
+            while self._undecided and self._poll and not self._is_interrupted():
                 self._poll.wait()
-                self._end_forecast()
+                self._in_one_go(self._end_forecast)
+
+    def _in_one_go(self, change: Callable[..., None], *arguments: Any) -> bool:
+        """Runs a script's change, unless a signal's handler or an exception has cut into an earlier one."""
+        with self._turn:
+            if self._is_midway:
+                return False
+            self._is_midway = True
+            change(*arguments)
+            self._is_midway = False
+        return True
+
+    def _is_interrupted(self) -> bool:
+        with self._turn:
+            return self._is_midway
+
+    def _interruption(self) -> str:
+        return (
+            f"An exception, such as a KeyboardInterrupt, has cut into a step of {self._names.model}, so the "
+            "ranks may be out of step. To stop between steps, ask a Checkpoint's stop_requested()."
+        )
+
+    def _begin_step(self) -> None:
+        with self._lock:
+            self._voter.begin_step()
+
+    def _abstain(self, until: float) -> None:
+        with self._lock:
+            self._voter.abstain(until)
+        self._send()
+
+    def _vote(self, vote: Vote, batch_size: float, receipt: _Receipt) -> None:
+        with self._lock:
+            self._undecided += 1
+            concluded = self._voter.vote(vote, batch_size, receipt)
+        self._deliver(concluded)
+        self._send()
 
     def _send(self) -> None:
         self._end_forecast()

@@ -11,7 +11,9 @@ STORE = ["test_store_calls.py", "test_store_devices.py", "test_store_engine.py",
 EVERYTHING = [*STORE, *GLUON, "test_trainer_sparse.py", "test_module.py"]
 SCRIPTS = ["test_metrics.py", "test_gradients.py", "test_loops.py", "test_store_names.py"]
 
-test_plain_python = Suite(["test_store_calls.py", "test_module.py"], 1, mpi=None, without="disagree")
+test_plain_python = Suite(
+    ["test_store_calls.py", "test_module.py", "test_interrupts.py"], 1, mpi=None, without="disagree"
+)
 test_three_ranks = Suite(EVERYTHING, 3, share=0.5)
 test_two_ranks_on_numpy_2 = Suite(EVERYTHING, 2, share=0, env=using(NUMPY2))
 # MXNet 1.9's own overflow check refuses mx.np arrays.
@@ -28,7 +30,8 @@ test_two_ranks_on_mxnet_2 = Suite(
 )
 
 STEP = ["test_step.py", "test_split_steps.py", "test_state_files.py", "test_first_weights.py"]
-STEP += ["test_joins.py", "test_replica_check.py", "test_programs.py", "test_forecasts.py", *SCRIPTS]
+STEP += ["test_joins.py", "test_replica_check.py", "test_programs.py", "test_forecasts.py"]
+STEP += ["test_interrupts.py", *SCRIPTS]
 
 test_steps_on_two_ranks = Suite(STEP, 2, share=0.3, env=using(NUMPY2))
 test_steps_on_three_ranks = Suite([*STEP, "test_crossed_steps.py"], 3, share=0.2)
