@@ -19,13 +19,14 @@ class Contents:
     def __init__(self, layer: Any) -> None:
         self.weights: dict[Parameter, Any] = {}
         self.unsaved: list[Parameter] = []  # buffers that are no part of the model's state, such as caches
-        saved, seen = [], set()
+        saved = []
+        places: dict[int, list[tuple[Any, str]]] = {}  # by a tensor's id, its owners and its names there
         for path, owner in layer.named_sublayers(include_self=True):
             parameters = dict(owner.named_parameters(include_sublayers=False))
             for name, tensor in (*parameters.items(), *owner.named_buffers(include_sublayers=False)):
-                if id(tensor) in seen or getattr(tensor, "no_sync", False):
+                places.setdefault(id(tensor), []).append((owner, name))
+                if len(places[id(tensor)]) > 1 or getattr(tensor, "no_sync", False):
                     continue
-                seen.add(id(tensor))
                 entry = Parameter(f"{path}.{name}" if path else name, _reader(owner, name, tensor))
                 if name not in parameters and not compat.is_persistable(owner, name):
                     self.unsaved.append(entry)
@@ -35,7 +36,7 @@ class Contents:
                     self.weights[entry] = tensor
                     entry.gradients = functools.partial(_gradients_of, tensor)
                 else:
-                    entry.unshare = _unsharer(owner, name, tensor)
+                    entry.unshare = _unsharer(places[id(tensor)], tensor)
                 # Paddle's own layers keep theirs in frozen parameters, such as BatchNorm's `_mean`.
                 is_state = name not in parameters or (tensor.stop_gradient and name.startswith("_"))
                 if is_state and entry.values() and paddle.is_floating_point(tensor):
@@ -57,18 +58,18 @@ def _reader(owner: Any, name: str, first: Any) -> Any:
     return values
 
 
-def _unsharer(owner: Any, name: str, own: Any) -> Any:
+def _unsharer(places: list[tuple[Any, str]], own: Any) -> Any:
     """A tensor that was assigned to a buffer may also be an input, an output, or saved for backward."""
 
     def unshare() -> None:
         nonlocal own
-        if (
-            (tensor := getattr(owner, name, None)) is not own
-            and tensor is not None
-            and compat.has_values(tensor)
-        ):
+        owner, name = places[0]
+        tensor = getattr(owner, name, None)
+        if tensor is not own and tensor is not None and compat.has_values(tensor):
             with without_autocast():
                 own = tensor.clone()
-            setattr(owner, name, own)
+            for owner, name in places:
+                if getattr(owner, name, None) is tensor:
+                    setattr(owner, name, own)
 
     return unshare

@@ -112,6 +112,19 @@ def test_a_tensor_that_was_assigned_to_a_buffer_keeps_its_values():
     assert inner(model).last.allclose(sum(features(rank, 3) for rank in range(SIZE)) / SIZE, atol=1e-6)
 
 
+def test_a_buffer_that_two_layers_share_stays_shared_when_it_is_assigned():
+    def run(net, x):
+        net.last = net.linear.last = x.detach().mean(0)
+        return net.linear(x)
+
+    net, first = Net(run, linear=nn.Linear(6, 6)), paddle.zeros([6])
+    net.register_buffer("last", first)
+    net.linear.register_buffer("last", first)
+    DataParallel(net)(features(RANK, 0)).sum().backward()
+    assert net.linear.last is net.last
+    assert net.last.allclose(sum(features(rank, 0).mean(0) for rank in range(SIZE)) / SIZE, atol=1e-6)
+
+
 def test_statistics_that_are_equal_keep_their_bits():
     norm = nn.BatchNorm1D(6, use_global_stats=True)
     model, loaded = DataParallel(norm), np.random.RandomState(0).rand(6).astype("float32")
