@@ -167,7 +167,7 @@ class FirstWeights(Listener):
     def _compare_models(self, result: PollResult) -> None:
         """On the coordinator's thread."""
         space, roots = self._exchange.space, result.notes[0][0]
-        shards.free(note["dropped"] for note, _ in result.notes)
+        shards.free(result.on(lambda note: note["dropped"]))
         remedy = "Make the same model on every rank."
         if len(counts := result.on(lambda note: len(note["names"]))) > 1:
             return space.fail(

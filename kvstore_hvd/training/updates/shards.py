@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kvstore_hvd.control.formulas import shard_of
+from kvstore_hvd.control.names import mask_of
 from kvstore_hvd.runtime import session
 from kvstore_hvd.training.exchange import Exchange
 
@@ -23,10 +24,12 @@ if TYPE_CHECKING:
 _TOPIC = "shards"
 _ELEMENTS_IN_A_QUESTION = 2**21
 
+_Name = tuple[int, str, int]  # a mask of the replica's ranks, its name, and a number that those ranks share
+
 # By replica, then by key: a state with a reader in place of each array. A script may drop its trainer while
 # another rank is still saving, so these stay until all ranks have dropped theirs.
-_readers: dict[str, dict[Any, Any]] = {}
-_dropped: set[str] = set()
+_readers: dict[_Name, dict[Any, Any]] = {}
+_dropped: set[_Name] = set()
 
 
 def map_states(function: Callable[..., Any], *states: Any) -> Any:
@@ -43,8 +46,9 @@ class _Shard(NamedTuple):
 
 class Shards:
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange, self._name = exchange, exchange.about("the shards")
-        self._name += f" {exchange.communicator.runtime.next_number(self._name)}"
+        self._exchange = exchange
+        owner = mask_of(exchange.communicator.ranks), exchange.about("the shards")
+        self._name = *owner, exchange.communicator.runtime.next_number(owner)
         self.own: dict[Any, _Shard] = {}  # by key
         _readers[self._name] = {}
         weakref.finalize(self, _dropped.add, self._name)
@@ -99,25 +103,28 @@ class Shards:
         }
 
 
-def dropped() -> list[str]:
+def dropped() -> list[_Name]:
     return sorted(_dropped)
 
 
-def free(dropped_by_rank: Iterable[list[str]]) -> None:
-    for name in set.intersection(*map(set, dropped_by_rank)):
-        _readers.pop(name, None)
-        _dropped.discard(name)
+def free(notes: Sequence[tuple[list[_Name], int]]) -> None:
+    """Each note is what some ranks have `dropped`, with a mask of those."""
+    for name in dropped():
+        if sum(ranks for names, ranks in notes if name in names) == name[0]:
+            _readers.pop(name, None)
+            _dropped.discard(name)
 
 
-def _answer(_asker: int, question: tuple[str, list[Any]]) -> list[Any]:
+def _answer(_asker: int, question: tuple[_Name, list[Any]]) -> list[Any]:
     name, keys = question
     # The asker has not waited for a state without arrays, so this rank may not have got to it.
     return [map_states(lambda read: read(), _readers[name].get(key)) for key in keys]
 
 
 def _open(runtime: Runtime | None) -> None:
+    global _dropped
     _readers.clear()
-    _dropped.clear()
+    _dropped = set()  # an earlier job's replicas may yet be collected, and had the same names
     if runtime:
         runtime.mail.handlers[_TOPIC] = _answer
 
