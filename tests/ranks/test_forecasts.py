@@ -14,7 +14,7 @@ from kvstore_hvd.backends.host import HostBackend
 from kvstore_hvd.runtime import session
 from kvstore_hvd.runtime.round_loop import RoundLoop
 from support.training import BATCH, RANK, SIZE, WORLD, assert_replicas
-from support.ways import assert_trains_alike, pair, rows_of
+from support.ways import assert_trains_alike, pair, rows_of, warm_up
 
 hvd.init()
 FUSED = ["store", "on the store", "DistributedTrainer", "wrapped", "Module"]
@@ -29,8 +29,7 @@ def test_steady_steps_need_no_python_of_the_coordinator(way):
     ours, alone = pair(way, "adam")
     for model in (ours, alone):
         model.optimizer.lr_scheduler = mx.lr_scheduler.FactorScheduler(1, 0.9, base_lr=0.05)
-    assert_trains_alike(ours, alone, range(6))
-    session.current().finish_pending()
+    warm_up(ours, alone)
     before = hvd.stats()
     with spy_on(RoundLoop, "follow") as follow, spy_on(HostBackend, "poll") as poll:
         for step in range(6, 14):  # the replicas are checked after steps 4 and 16
@@ -66,7 +65,7 @@ def test_forecasts_that_fail_or_are_withdrawn_change_nothing(way, replays):
 @pytest.mark.parametrize("last_rows", [BATCH, 1 + RANK], ids=["foreseen", "unforeseen"])
 def test_a_model_that_is_dropped_ends_its_step_and_is_then_collected(last_rows):
     ours, alone = pair("store")
-    assert_trains_alike(ours, alone, range(6))
+    warm_up(ours, alone)
     sizes, arrays = WORLD.allgather(last_rows), [param.data() for param in ours.params]
     watched = weakref.ref(ours.params[0])
     if RANK > 0:

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import kvstore_hvd as hvd
-from kvstore_hvd.runtime import session
 from kvstore_hvd.training import voting
-from support.training import RANK, SIZE, WORLD
-from support.ways import assert_trains_alike, pair, rows_of
+from support.training import RANK, SIZE
+from support.ways import assert_trains_alike, pair, rows_of, warm_up
 
 hvd.init()
 
@@ -20,10 +19,7 @@ hvd.init()
 def steady_pair():
     """After step 5, whose forecast has come true and whose votes are not counted yet."""
     ours, alone = pair("store", "sgd", {"momentum": 0.9})
-    for steps in (range(5), [5]):
-        assert_trains_alike(ours, alone, steps)
-        session.current().finish_pending()
-        WORLD.barrier()
+    warm_up(ours, alone)
     return ours, alone
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mxnet.gluon import nn
 
 import kvstore_hvd as hvd
+from kvstore_hvd.runtime import session
 from support.training import BATCH, RANK, SIZE, WORLD, assert_replicas
 
 TRAINERS = ["store", "on the store", "DistributedTrainer", "wrapped", "wrapped and store"]
@@ -85,6 +86,14 @@ def pair(way, name="sgd", settings=None, own=None, **options):
 
 def assert_trains_alike(ours, alone, steps=range(4), **options):
     assert_replicas(ours.train(steps, **options), alone.train(steps, **options), 1e-4)
+
+
+def warm_up(ours, alone):
+    """Steps 0 to 5. The last follows the replica checks, whose new names could evict its vote's plan."""
+    for steps in (range(5), [5]):
+        assert_trains_alike(ours, alone, steps)
+        session.current().finish_pending()
+        WORLD.barrier()
 
 
 class _Model:
