@@ -33,6 +33,9 @@ class DType(enum.IntEnum):
         return _ITEMSIZES[self]
 
 
+WIDE_FLOATS = frozenset({DType.float32, DType.float64})  # those that fp16 compresses
+
+
 _ITEMSIZES = dict(zip(DType, (4, 8, 2, 1, 4, 1, 8, 1, 2, 8, 16)))
 
 
@@ -153,7 +156,7 @@ class Operation(NamedTuple):
         """The type in which tensors of `dtype` are packed and combined."""
         if self.threshold_for(dtype):
             return DType.int8 if members < 2**7 else DType.int32
-        if self.half_on_wire and dtype in (DType.float32, DType.float64):
+        if self.half_on_wire and dtype in WIDE_FLOATS:
             return DType.float16
         if self.averages and dtype in (DType.uint8, DType.int8, DType.int32):
             return DType.int64  # the sum may overflow although the average fits

@@ -77,30 +77,17 @@ def wrap_backward(around: Callable[[], AbstractContextManager[None]]) -> None:
 
 
 @functools.cache
-def wrap_set_value(after: Callable[[Any], None]) -> None:
-    """Paddle's version of a tensor does not count this call, which `set_state_dict` makes too."""
-    original = paddle.Tensor.set_value
+def after_tensor_method(name: str, after: Callable[[Any], None]) -> None:
+    """`after` is given the tensor."""
+    original = getattr(paddle.Tensor, name)
 
     @functools.wraps(original)
-    def set_value(self: Any, value: Any) -> None:
-        original(self, value)
-        after(self)
-
-    paddle.Tensor.set_value = set_value
-
-
-@functools.cache
-def wrap_detach(after: Callable[[Any], None]) -> None:
-    """`detach_` drops a tensor's hooks, which making it trainable again does not bring back."""
-    original = paddle.Tensor.detach_
-
-    @functools.wraps(original)
-    def detach_(self: Any) -> Any:
-        result = original(self)
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        result = original(self, *arguments, **options)
         after(self)
         return result
 
-    paddle.Tensor.detach_ = detach_
+    setattr(paddle.Tensor, name, method)
 
 
 @functools.cache

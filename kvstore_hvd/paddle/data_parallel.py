@@ -175,12 +175,14 @@ def _on_gradient(reference: Callable[[], _Hooks | None], key: str) -> None:
 
 
 def _on_set_value(tensor: Any) -> None:
+    """Paddle's version of a tensor does not count this call, which `set_state_dict` makes too."""
     for hooks in _all_hooks:
         if parameter := hooks.by_id.get(id(tensor)):
             hooks.replica.on_assigned(parameter)
 
 
 def _on_detach(tensor: Any) -> None:
+    """`detach_` drops a tensor's hooks, which making it trainable again does not bring back."""
     for hooks in _all_hooks:
         if parameter := hooks.by_id.get(id(tensor)):
             hooks.unhooked[parameter.key] = tensor
@@ -209,8 +211,8 @@ class _Hooks:
         _all_hooks.add(self)
         self.exchanges = self.may_be_unused = False
         compat.wrap_backward(_around_backward)
-        compat.wrap_set_value(_on_set_value)
-        compat.wrap_detach(_on_detach)
+        compat.after_tensor_method("set_value", _on_set_value)
+        compat.after_tensor_method("detach_", _on_detach)
         self._hook_trained()
 
     def __reduce__(self) -> tuple[Any, ...]:

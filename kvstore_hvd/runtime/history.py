@@ -8,10 +8,9 @@ from collections import deque
 from kvstore_hvd._native import Replays
 from kvstore_hvd.control.batch import Batch, Entry
 from kvstore_hvd.control.names import describe_name
-from kvstore_hvd.control.operation import DType
+from kvstore_hvd.control.operation import WIDE_FLOATS
 
 _RECENT_BATCHES = 6
-_WIDE = {DType.float32, DType.float64}
 
 _Ran = tuple[Entry, int, int]  # a batch's first entry, its number of entries and its bytes
 
@@ -53,7 +52,7 @@ class History:
         if batch.operation.kind.moves_tensors and not batch.error:
             self._batches += 1
             self._bytes += batch.nbytes
-            self._wide_bytes += batch.nbytes * _WIDE.issuperset(batch.dtypes)
+            self._wide_bytes += batch.nbytes * WIDE_FLOATS.issuperset(batch.dtypes)
 
     def name_bits(self, batch: Batch) -> None:
         """For a batch whose entries may be replayed."""
