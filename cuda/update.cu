@@ -1,4 +1,4 @@
-// Unpacks a batch's sums and applies the optimizer, in one launch. Follows block_sum.cu and update_piece.cu.
+// Unpacks a batch's sums and applies the optimizer, in one kernel. Follows block_sum.cu and update_piece.cu.
 //
 // A warp's accesses are neighbours but no vectors, so shards and views may start anywhere at full speed.
 
@@ -40,13 +40,13 @@ struct Weights {
 // For LAMB it leaves the weights, and gives `squares` each tile's sums of squared weights and directions.
 template <int kNumber, class T>
 __global__ void __launch_bounds__(hvd::kUpdateThreads)
-    update_pieces(hvd::UpdatePiece* pieces, int64 count, double* squares) {
+    update_pieces(const hvd::UpdatePieces pieces, double* squares) {
   using namespace hvd;
   typedef typename Weights<T>::Real Real;
   constexpr Formula kFormula = Formula(kNumber);
   constexpr int kStates = state_count(kFormula), kAtOnce = 4;
-  const UpdatePiece piece = *piece_of_block(pieces, count);
-  const int64 start = (blockIdx.x - piece.first_tile) * kUpdateTile;
+  const UpdatePiece piece = *piece_of_block(pieces.all, pieces.count);
+  const int64 start = int64(blockIdx.x - piece.first_tile) * kUpdateTile;
   const int left = piece.count - start < kUpdateTile ? piece.count - start : kUpdateTile;
   double weight_squares = 0, direction_squares = 0;
 #pragma unroll 1
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(hvd::kUpdateThreads)
     for (int k = 0; k < kAtOnce; ++k) {
       if (first + k * kUpdateThreads >= left) break;
       const int64 i = start + first + k * kUpdateThreads;
-      if (piece.sums_are_half) narrow(widen(element<float16>(piece.sums, i)), sums[k]);
+      if (pieces.sums_are_half) narrow(widen(element<float16>(piece.sums, i)), sums[k]);
       else sums[k] = element<T>(piece.sums, i);
       weights[k] = Weights<T>::load(piece, i);
 #pragma unroll
@@ -87,28 +87,28 @@ __global__ void __launch_bounds__(hvd::kUpdateThreads)
   }
 }
 
-// A block for each piece scales its rate by LAMB's trust ratio.
+// A block for each piece scales its rate by LAMB's trust ratio, and leaves that in place of its first square.
 template <class Sum>
-__global__ void lamb_rates(hvd::UpdatePiece* pieces, int64, Sum* squares) {
-  hvd::UpdatePiece& piece = pieces[blockIdx.x];
-  Sum weights = 0, directions = 0;
+__global__ void lamb_rates(const hvd::UpdatePieces pieces, Sum* squares) {
+  const hvd::UpdatePiece piece = pieces.all[blockIdx.x];
+  Sum *own = squares + 2 * piece.first_tile, weights = 0, directions = 0;
   for (int64 tile = threadIdx.x; tile * hvd::kUpdateTile < piece.count; tile += blockDim.x) {
-    weights += squares[2 * (piece.first_tile + tile)];
-    directions += squares[2 * (piece.first_tile + tile) + 1];
+    weights += own[2 * tile];
+    directions += own[2 * tile + 1];
   }
   weights = block_sum<0>(weights), directions = block_sum<1>(directions);
-  if (threadIdx.x == blockDim.x - 1) piece.coefficients.rate = hvd::lamb_rate(weights, directions, piece.coefficients);
+  if (threadIdx.x == blockDim.x - 1) own[0] = hvd::lamb_rate(weights, directions, piece.coefficients);
 }
 
 template <class T>
-__global__ void lamb_steps(hvd::UpdatePiece* pieces, int64 count, double*) {
+__global__ void lamb_steps(const hvd::UpdatePieces pieces, double* rates) {
   typedef typename Weights<T>::Real Real;
-  const hvd::UpdatePiece piece = *piece_of_block(pieces, count);
-  const int64 start = (blockIdx.x - piece.first_tile) * hvd::kUpdateTile;
+  const hvd::UpdatePiece piece = *piece_of_block(pieces.all, pieces.count);
+  const int64 start = int64(blockIdx.x - piece.first_tile) * hvd::kUpdateTile;
   for (int64 i = start + threadIdx.x; i < start + hvd::kUpdateTile && i < piece.count; i += blockDim.x) {
     const Real weight = Weights<T>::load(piece, i);
     const Real mean = element<Real>(piece.states[0], i), variance = element<Real>(piece.states[1], i);
     const Real direction = hvd::lamb_direction(weight, mean, variance, piece.coefficients);
-    Weights<T>::store(piece, i, weight - Real(piece.coefficients.rate) * direction);
+    Weights<T>::store(piece, i, weight - Real(rates[2 * piece.first_tile]) * direction);
   }
 }

@@ -16,44 +16,40 @@ from kvstore_hvd.control.formulas import Formula
 from kvstore_hvd.control.operation import DType
 
 # As in cuda/update_piece.cu and cuda/formulas.cu.
-THREADS, TILE = 256, 2048
-WORDS = [
-    "first_tile",
-    "count",
-    "sums",
-    "half",
-    "gradient",
-    "weight",
-    "master",
-    "mean",
-    "variance",
-    "third",
-    "gathered",
-]
-PIECE = np.dtype([*((name, np.int64) for name in WORDS), ("coefficients", np.float32, 11)], align=True)
+THREADS, TILE, MOST = 256, 2048, 32
+WORDS = ["count", "sums", "gradient", "weight", "master", "mean", "variance", "third", "gathered"]
+PIECE = np.dtype([*((name, "i8") for name in WORDS), ("coefficients", "f4", 11), ("first_tile", "u4")])
+PIECES = np.dtype([("count", "i4"), ("sums_are_half", "i4"), ("all", PIECE, MOST)])
 BETA1, BETA2, EPSILON, RATE = np.float32([0.9, 0.999, 1e-8, 1e-3])
+
+
+def as_launch(pieces: np.ndarray) -> tuple[int, np.ndarray]:
+    """The number of blocks, and the kernel's argument."""
+    tiles, argument = -(-pieces["count"] // TILE), np.zeros(1, PIECES)
+    pieces["first_tile"] = starts(tiles)
+    argument["count"], argument["all"][0, : len(pieces)] = len(pieces), pieces
+    return int(tiles.sum()), argument
 
 
 def measure(repeats: int) -> dict[str, Time]:
     counts = np.array([math.prod(shape) for shape in RESNET50])
-    offsets, tiles = starts(round_up(counts, 4)), -(-counts // TILE)
+    offsets = starts(round_up(counts, 4))
     with cupy.cuda.Stream(non_blocking=True) as stream:
         buffer = cupy.random.rand(int(offsets[-1] + counts[-1]), dtype="float32")
-        arrays = {name: [cupy.random.rand(int(n), dtype="float32") for n in counts] for name in WORDS[4:9]}
-        del arrays["master"]
+        names = ("gradient", "weight", "mean", "variance")
+        arrays = {name: [cupy.random.rand(int(n), dtype="float32") for n in counts] for name in names}
         arrays["sums"] = [buffer[start : start + count] for start, count in zip(offsets, counts)]
         pieces = np.zeros(len(counts), PIECE)
-        pieces["first_tile"], pieces["count"] = starts(tiles), counts
+        pieces["count"] = counts
         pieces["coefficients"] = 1, math.inf, BETA1, BETA2, EPSILON, 0, math.inf, RATE, 0, 1, 1
         for name, each in arrays.items():
             pieces[name] = [array.data.ptr for array in each]
-        table, kernel = (
-            cupy.asarray(pieces.view(np.uint8)),
-            load_cuda().kernel(*kernel_names(Formula.ADAM, DType.float32)),
-        )
+        launches = [as_launch(pieces[first : first + MOST]) for first in range(0, len(pieces), MOST)]
+        kernel = load_cuda().kernel(*kernel_names(Formula.ADAM, DType.float32))
 
         def update() -> None:
-            kernel((int(tiles.sum()),), (THREADS,), (table.data.ptr, len(pieces), 0), stream=stream)
+            for blocks, argument in launches:
+                kernel((blocks,), (THREADS,), (argument, 0), stream=stream)
 
         def joined(*names: str) -> list:
             return [cupy.concatenate(arrays[name]) for name in names]
@@ -62,7 +58,7 @@ def measure(repeats: int) -> dict[str, Time]:
         mean, variance = BETA1 * mean + (1 - BETA1) * sums, BETA2 * variance + (1 - BETA2) * sums**2
         expected = sums, weight - RATE * mean / (cupy.sqrt(variance) + EPSILON), mean, variance
         update()
-        for actual, wanted in zip(joined("gradient", "weight", "mean", "variance"), expected):
+        for actual, wanted in zip(joined(*names), expected):
             cupy.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
 
         # It reads the sums, the weights and two states, and writes the gradients, the weights and the states.

@@ -25,7 +25,7 @@ class Run {
       const Update& update = *transfer.uses.at(0)->update;
       for (size_t row = 0; row < rows_.size(); ++row) rows_[row].output = update.targets[row].operands.weight;
     }
-    if (layout_.is_sharded || layout_.may_update) update_bytes_ = update_bytes(transfer);
+    updates_ = (layout_.is_sharded || layout_.may_update) && can_update(transfer);
     if (!program_->encodes.empty()) residuals_ = transfer.residuals();
     for (size_t slot = 0; slot < slots_.size(); ++slot) prepare_slot(slot, flight);
   }
@@ -72,7 +72,8 @@ class Run {
     char* buffer = needs_buffer ? slot.lane.reserve(Lane::kBuffer, size_t(layout_.buffer_bytes)) : nullptr;
     slot.send = placement.send ? placement.send : buffer;
     slot.receive = placement.receive ? placement.receive : buffer;
-    slot.scratch = slot.lane.reserve(Lane::kScratch, std::max(size_t(layout_.scratch_bytes), update_bytes_));
+    const size_t for_update = updates_ ? update_scratch_bytes(*flight.transfer) : 0;
+    slot.scratch = slot.lane.reserve(Lane::kScratch, std::max(size_t(layout_.scratch_bytes), for_update));
   }
 
   Placement place(const Row& row) const {
@@ -137,7 +138,7 @@ class Run {
     const auto record = [&](Event::Kind kind) {
       return flight.ends.emplace_back(std::make_shared<Event>(slot.lane.device, slot.lane.stream, kind));
     };
-    const bool updates = layout_.may_update && update_bytes_;
+    const bool updates = layout_.may_update && updates_;
     const bool unpacks = !slot.copies->empty() && !slot.copies->back().packs;
     // Waking takes about as long as an unpack. So the watcher may sleep through the exchange, which can
     // wait for other ranks, and spins through the unpack, which cannot.
@@ -213,9 +214,8 @@ class Run {
 
   void take(const UpdatePlaces& places, Flight& flight) const {
     const Slot& slot = slots_[0];
-    char* pinned = flight.staging.emplace_back(slot.lane.device, update_bytes_).data;
     launch_updates(*flight.transfer, {slot.receive, places.offsets, places.hold_sums, places.are_half},
-                   slot.lane.stream, pinned, slot.scratch);
+                   slot.lane.stream, slot.scratch);
   }
 
   std::vector<int64_t> patched(std::vector<int64_t> words, const std::vector<Patch>& patches) const {
@@ -239,7 +239,7 @@ class Run {
   std::vector<Slot> slots_;
   std::vector<Row> rows_;
   std::vector<char*> residuals_;
-  size_t update_bytes_ = 0;  // of its table, if this flight runs an update
+  bool updates_ = false;
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "update/gpu_update.h"
 
-#include <cstring>
 #include <stdexcept>
 
 #include "../../cuda/update_piece.cu"
@@ -14,8 +13,8 @@ struct Updater {
   std::shared_ptr<Device> device;
   void* stream;
   std::map<KernelKey, std::vector<void*>> kernels;
-  std::mutex alone;  // for the stream and the memory
-  char* memory = nullptr;
+  std::mutex alone;  // for the stream and the scratch
+  char* scratch = nullptr;
   size_t capacity = 0;
 };
 
@@ -34,8 +33,8 @@ std::vector<void*> kernels_of(const Updater& updater, KernelKey key) {
 
 int64_t tiles_of(int64_t count) { return (count + kUpdateTile - 1) / kUpdateTile; }
 
-size_t bytes_for(const Use& use) {
-  size_t bytes = use.rows.size() * sizeof(UpdatePiece);
+size_t scratch_bytes_for(const Use& use) {
+  size_t bytes = 0;
   for (size_t row = 0; row < use.rows.size(); ++row) {
     if (use.update->targets[row].operands.formula != Formula::kLamb) continue;
     bytes += 2 * sizeof(double) * tiles_of(use.rows[row].bytes / item_size(use.rows[row].type));
@@ -43,65 +42,76 @@ size_t bytes_for(const Use& use) {
   return bytes;
 }
 
-// The pieces of a batch. Those that share a kernel, which is usually all, share a launch.
-class Pieces {
+// The launches of a batch. Pieces that share a kernel, which is usually all, fill one before the next.
+class Launches {
  public:
-  void add(const Use& use, const Places& places) {
+  Launches(const Updater& updater, const Places& places, void* stream, char* scratch)
+      : updater_(updater), places_(places), stream_(stream), scratch_(scratch) {}
+
+  void add(const Use& use) {
     const Update& update = *use.update;
     for (size_t row = 0; row < use.rows.size(); ++row, ++rows_) {
       const Update::Target& target = update.targets[row];
       const Span shard = shard_of(use.rows[row].bytes / item_size(use.rows[row].type), update.member, update.members);
       if (shard.count == 0) continue;
       const Operands at = target.operands.from(shard.begin, 0);
-      char* place = places.offsets.empty() ? nullptr : places.base + places.offsets.at(rows_);
-      std::vector<UpdatePiece>& pieces = by_kernel_[{at.formula, at.type}];
-      pieces.push_back({tiles_in(pieces), int64_t(shard.count), places.hold_sums ? place : at.gradient, places.are_half,
-                        places.hold_sums ? const_cast<char*>(at.gradient) : nullptr, at.weight, at.master,
-                        {at.states[0], at.states[1], at.states[2]}, update.members > 1 ? place : nullptr,
-                        update.numbers->of(target.tensor, at.formula)});
+      char* place = places_.offsets.empty() ? nullptr : places_.base + places_.offsets.at(rows_);
+      UpdatePieces& pieces = waiting_[{at.formula, at.type}];
+      const UpdatePiece piece{int64_t(shard.count), places_.hold_sums ? place : at.gradient,
+                              places_.hold_sums ? const_cast<char*>(at.gradient) : nullptr, at.weight, at.master,
+                              {at.states[0], at.states[1], at.states[2]}, update.members > 1 ? place : nullptr,
+                              update.numbers->of(target.tensor, at.formula), tiles_in(pieces)};
+      pieces.all[pieces.count++] = piece;
+      if (pieces.count == UpdatePieces::kMost) launch({at.formula, at.type}, pieces);
     }
   }
 
-  // `staging` must last until the stream has read it.
-  void launch(const Updater& updater, void* stream, char* staging, char* memory) const {
-    const Driver& driver = updater.device->driver;
-    for (const auto& [key, pieces] : by_kernel_) {
-      const size_t bytes = pieces.size() * sizeof(UpdatePiece);
-      driver.check(driver.upload(memory, std::memcpy(staging, pieces.data(), bytes), bytes, stream));
-      staging += bytes;
-      int64_t count = pieces.size();
-      char* squares = memory + bytes;
-      void* arguments[] = {&memory, &count, &squares};
-      const std::vector<void*> kernels = kernels_of(updater, key);
-      for (size_t pass = 0; pass < kernels.size(); ++pass) {
-        const auto blocks = unsigned(pass == 1 ? count : tiles_in(pieces));
-        driver.check(driver.launch(kernels[pass], blocks, 1, 1, kUpdateThreads, 1, 1, 0, stream, arguments, nullptr));
-      }
+  void finish() {
+    for (auto& [key, pieces] : waiting_) {
+      if (pieces.count) launch(key, pieces);
     }
   }
 
  private:
-  static int64_t tiles_in(const std::vector<UpdatePiece>& pieces) {
-    return pieces.empty() ? 0 : pieces.back().first_tile + tiles_of(pieces.back().count);
+  static unsigned tiles_in(const UpdatePieces& pieces) {
+    if (pieces.count == 0) return 0;
+    const UpdatePiece& last = pieces.all[pieces.count - 1];
+    return last.first_tile + unsigned(tiles_of(last.count));
   }
 
-  std::map<KernelKey, std::vector<UpdatePiece>> by_kernel_;
+  void launch(KernelKey key, UpdatePieces& pieces) {
+    const Driver& driver = updater_.device->driver;
+    pieces.sums_are_half = places_.are_half;
+    void* arguments[] = {&pieces, &scratch_};
+    const std::vector<void*> kernels = kernels_of(updater_, key);
+    for (size_t pass = 0; pass < kernels.size(); ++pass) {
+      const unsigned blocks = pass == 1 ? pieces.count : tiles_in(pieces);
+      driver.check(driver.launch(kernels[pass], blocks, 1, 1, kUpdateThreads, 1, 1, 0, stream_, arguments, nullptr));
+    }
+    pieces.count = 0;
+  }
+
+  const Updater& updater_;
+  const Places& places_;
+  void* stream_;
+  char* scratch_;
+  std::map<KernelKey, UpdatePieces> waiting_;
   size_t rows_ = 0;
 };
 
 void run_alone(Updater& updater, const Use& use) {
   const std::lock_guard<std::mutex> lock(updater.alone);
   const Driver& driver = updater.device->driver;
-  std::vector<char> staging(bytes_for(use));
-  if (staging.size() > updater.capacity) {
+  if (const size_t bytes = scratch_bytes_for(use); bytes > updater.capacity) {
     // The smaller one stays: freeing it would wait for the whole device, and so for other ranks.
-    const size_t capacity = std::max<size_t>(2 * staging.size(), 1 << 20);
-    driver.check(driver.allocate(&updater.memory, capacity));
+    const size_t capacity = std::max<size_t>(2 * bytes, 1 << 20);
+    driver.check(driver.allocate(&updater.scratch, capacity));
     updater.capacity = capacity;
   }
-  Pieces pieces;
-  pieces.add(use, {});
-  pieces.launch(updater, updater.stream, staging.data(), updater.memory);
+  const Places in_gradients;
+  Launches launches(updater, in_gradients, updater.stream, updater.scratch);
+  launches.add(use);
+  launches.finish();
   driver.check(driver.synchronize(updater.stream));
 }
 
@@ -118,22 +128,24 @@ void bind_kernels(int64_t device, Formula formula, DType type, std::vector<void*
   g_updaters.at(device).kernels[{formula, type}] = std::move(kernels);
 }
 
-size_t update_bytes(const Transfer& transfer) {
+bool can_update(const Transfer& transfer) {
+  const auto has_numbers = [](const auto& use) { return use->update && use->update->numbers->usable(); };
+  return !transfer.uses.empty() && std::all_of(transfer.uses.begin(), transfer.uses.end(), has_numbers);
+}
+
+size_t update_scratch_bytes(const Transfer& transfer) {
   size_t bytes = 0;
-  for (const auto& use : transfer.uses) {
-    if (!use->update || !use->update->numbers->usable()) return 0;
-    bytes += bytes_for(*use);
-  }
+  for (const auto& use : transfer.uses) bytes += scratch_bytes_for(*use);
   return bytes;
 }
 
-void launch_updates(const Transfer& transfer, const Places& places, void* stream, char* pinned, char* memory) {
-  Pieces pieces;
+void launch_updates(const Transfer& transfer, const Places& places, void* stream, char* scratch) {
+  Launches launches(updater_of(*transfer.uses.at(0)), places, stream, scratch);
   for (const auto& use : transfer.uses) {
-    pieces.add(*use, places);
+    launches.add(*use);
     use->update->applied = true;
   }
-  pieces.launch(updater_of(*transfer.uses.at(0)), stream, pinned, memory);
+  launches.finish();
 }
 
 std::string update_alone(const Use& use) {

@@ -20,10 +20,12 @@ struct Places {
   bool hold_sums = false, are_half = false;
 };
 
-// The memory that `launch_updates` needs twice, pinned and on the device. It is 0 unless all uses can be updated now.
-size_t update_bytes(const Transfer& transfer);
+// Whether all uses have an update, and its numbers.
+bool can_update(const Transfer& transfer);
+// For LAMB's norms.
+size_t update_scratch_bytes(const Transfer& transfer);
 // The device must be current. Nothing waits.
-void launch_updates(const Transfer& transfer, const Places& places, void* stream, char* pinned, char* memory);
+void launch_updates(const Transfer& transfer, const Places& places, void* stream, char* scratch);
 // From gradients that hold their sums. It waits for the kernels, and returns their error or "".
 std::string update_alone(const Use& use);
 

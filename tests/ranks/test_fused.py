@@ -106,6 +106,13 @@ def test_weights_and_states_are_mxnets(optimizer, form, tmp_path, unlike_hosts):
     assert_replicas(ours[len(SHAPES) :], alone[len(SHAPES) :])
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
+def test_the_weights_of_a_crowded_bucket_are_mxnets(optimizer):
+    shapes = [(2100 + size,) for size in range(70)]  # more than two of a GPU's launches take
+    ours, alone = (train(*OPTIMIZERS[optimizer], each, shapes=shapes)[0] for each in (False, True))
+    assert_replicas(*([param.data().asnumpy() for param in each] for each in (ours, alone)))
+
+
 @pytest.mark.parametrize("name", ["sgd", "adam", "adagrad", "lamb"])
 @pytest.mark.parametrize("bound", [0, -0.3])
 def test_a_clipping_bound_of_0_or_less_means_what_it_means_to_mxnet(name, bound):

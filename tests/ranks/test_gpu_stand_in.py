@@ -22,7 +22,8 @@ from support.training import RANK, SIZE
 SIZES = [1, 2048, 5001, 37]
 STATES = dict(zip(Formula, (0, 1, 1, 2, 1, 1, 3, 2)))
 COMMON = Common(0.3, 0.4, 0.8, 0.9, 1e-3, 0.1, 9.0)
-NUMBERS = array("d", [*COMMON, *np.linspace(0.1, 0.9, 4 * len(SIZES))]).tobytes()
+MOST_TENSORS = 65
+NUMBERS = array("d", [*COMMON, *np.linspace(0.1, 0.9, 4 * MOST_TENSORS)]).tobytes()
 SUM = Operation(Kind.ALLREDUCE, prescale=0.5, grouped=True)
 
 
@@ -99,6 +100,14 @@ def test_the_update_is_folded_into_the_unpack(ranks, dtype):
             "update_pieces",
             *lambs,
         ]
+
+
+@pytest.mark.parametrize("formula", [Formula.ADAM, Formula.LAMB], ids=lambda each: each.name)
+@pytest.mark.parametrize(("tensors", "launches"), [(32, 1), (33, 2), (MOST_TENSORS, 3)])
+def test_an_update_takes_a_launch_for_each_32_tensors(ranks, formula, tensors, launches):
+    sizes = range(2020, 2020 + tensors)
+    kernels = assert_gpu_equals_host(pushing(ranks, SUM), formula, "float32", sizes=sizes)
+    assert kernels.count("update_pieces") == launches
 
 
 @pytest.mark.parametrize("sizes", [SIZES, [5001]], ids=["several", "lone"])
