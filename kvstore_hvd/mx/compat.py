@@ -147,7 +147,7 @@ def attach(holder: Any, ours: Any) -> None:
 
 
 def _member(name: str) -> Any:
-    return property(lambda self: getattr(self.of, name), lambda self, value: setattr(self.of, name, value))
+    return property(attrgetter(f"of.{name}"), lambda self, value: setattr(self.of, name, value))
 
 
 class _Inside:
@@ -272,11 +272,11 @@ def is_unchanged(updater: Any, optimizer: Any) -> bool:
     """Whether MXNet 1's own code would run, and no subclass's or replacement."""
     own = vars(mx.optimizer.optimizer)
     names = ("update", "update_multi_precision", "_update_impl", "_get_lr", "_get_wd", "_get_lrs", "_get_wds")
-    methods = [type(updater).__call__, *(getattr(optimizer, name, optimizer.update) for name in names)]
+    methods = [type(updater).__call__, *[getattr(optimizer, name, optimizer.update) for name in names]]
     is_wrapped = updater.optimizer is not optimizer
     return (
         own.get(type(optimizer).__name__) is type(optimizer)
-        and all(getattr(method, "__globals__", None) is own for method in methods)
+        and not [method for method in methods if getattr(method, "__globals__", None) is not own]
         and (not is_wrapped or type(updater.optimizer).__module__.startswith("kvstore_hvd."))
     )
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -74,7 +75,7 @@ class TrainerAdapter:
 
     def _describe(self, param: Any, name: str, slot: int) -> Parameter:
         role = Role.STATISTIC if is_statistic(name, param) else Role.WEIGHT
-        fields = {"gradients": functools.partial(gradients_of, param), "slots": [slot], "role": role}
+        fields = {"gradients": MethodType(gradients_of, param), "slots": [slot], "role": role}
         if compat.storage_of(param) != "default" and self.stored:
             fields["values"] = functools.partial(self._whole_copy, param, slot)
         return watch.describe(name, param, **fields)

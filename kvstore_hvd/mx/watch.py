@@ -7,6 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import mxnet as mx
@@ -38,7 +39,7 @@ def watch_of(param: Any) -> Watch:
 def describe(name: str, param: Any, **more: Any) -> Parameter:
     """`more` are further fields, and may replace these."""
     fields = {
-        "values": functools.partial(compat.data_of, param),
+        "values": MethodType(compat.data_of, param),  # called in each step, and quicker than a partial
         "usage": watch_of(param),
         "initialize": functools.partial(compat.finish_deferred_init, param),
     }
