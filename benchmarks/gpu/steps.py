@@ -36,7 +36,9 @@ def random(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def adam_on_the_gpu(shapes: list[tuple[int, ...]], rank: int = 0) -> tuple[Any, list[Any]]:
+def adam_on_the_gpu(
+    shapes: list[tuple[int, ...]], rank: int = 0, compression: str | None = None
+) -> tuple[Any, list[Any]]:
     """A Trainer, and its weights."""
     if not HAS_CUDA:
         add_gpu_context()
@@ -45,12 +47,13 @@ def adam_on_the_gpu(shapes: list[tuple[int, ...]], rank: int = 0) -> tuple[Any, 
         param.initialize(mx.init.Zero(), mx.gpu())
         param.set_data(mx.nd.array(random(param.shape, 0), mx.cpu()))
         param.grad()[:] = random(param.shape, 1 + rank)
-    return mx.gluon.Trainer(params, "adam", kvstore="horovod"), [param.data() for param in params]
+    trainer = mx.gluon.Trainer(params, "adam", None, "horovod", compression and {"type": compression})
+    return trainer, [param.data() for param in params]
 
 
-def our_update(runs_python: bool = False) -> Side:
+def our_update(runs_python: bool = False, compression: str | None = None) -> Side:
     """A script that `runs_python` until the step has ended never lets go of the GIL by itself."""
-    trainer, weights = adam_on_the_gpu(RESNET50)
+    trainer, weights = adam_on_the_gpu(RESNET50, compression=compression)
 
     def step() -> float:
         for weight in weights:
@@ -156,10 +159,13 @@ def main() -> None:
         "the same with our engine ops alone": in_turns([alone, plain[1][0]], WARM_UPS, repeats),
     }
     torch.distributed.destroy_process_group()
+    for compression in ("fp16", "2bit", "powersgd"):
+        sides = our_update(compression=compression)[0], plain[0][0]
+        works[f"the step with {compression}, against ours without"] = in_turns(sides, WARM_UPS, repeats)
     with mx.gpu():
         for optimizer, options in OPTIMIZERS.items() if HAS_CUDA else ():
-            sides = (dense_layers(store, optimizer, options) for store in ("horovod", None))
-            works[f"100 Dense(512) with {optimizer}, against kvstore=None"] = compare(*sides, repeats)
+            nets = (dense_layers(store, optimizer, options) for store in ("horovod", None))
+            works[f"100 Dense(512) with {optimizer}, against kvstore=None"] = compare(*nets, repeats)
     assert set(hvd.stats()["updates"].values()) == {"fused"}
     rows = [(name, a, b, f"{b.median / a.median:.2f}x") for name, (a, b) in works.items()]
     print(f"{machine()}\nMicroseconds, median (quartiles) of {repeats}\n")
