@@ -341,8 +341,6 @@ class Queue:
     def set_gpu_spin(self, seconds: float, /) -> None:
         """Let the coordinator spin this long for the next GPU tensor of a bucket."""
     def gpu_spin(self) -> float: ...
-    def expect_gpu_tensors(self) -> None:
-        """Wake the coordinator, which spins for the next one, for `gpu_spin` at most."""
     def set_idle_spin(self, seconds: float, /) -> None:
         """Let the coordinator spin this long for any tensor before it sleeps."""
     def end_step(self) -> None: ...

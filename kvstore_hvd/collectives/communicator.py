@@ -97,7 +97,6 @@ class Communicator:
         # push(name, encoded operation, priority, inputs, outputs[, update[, residuals]]) takes an engine's
         # arrays. Scripts come this way for every gradient, so it has no Python frame.
         self.push: Callable[..., None] = functools.partial(coordinator.queue.push, prefix)
-        self.expect_gpu_tensors = coordinator.queue.expect_gpu_tensors
 
     def _sibling(self, coordinator: Coordinator, prefix: bytes) -> Communicator:
         sibling = copy.copy(self)

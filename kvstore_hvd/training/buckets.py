@@ -96,9 +96,6 @@ class Trained:
         self.parameters = [each for each in table.in_update_order if each.gradients()]
         self.frozen = [each for each in table if each.role is Role.WEIGHT and not each.gradients()]
         self.keys = sorted(each.key for each in self.parameters)
-        self.is_on_gpu = any(
-            exchange.arrays.describe(g)[1] != CPU for p in table for g in p.gradients() or ()
-        )
         self._getters = [each.gradients for each in table] + [each.values for each in self.parameters]
         self._codec, self._snapshot = exchange.codec, take_snapshot(self._getters)
         self._all = self._fill(self.parameters)

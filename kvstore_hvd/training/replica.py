@@ -137,8 +137,6 @@ class Replica(Listener):
         self._is_first_step = self.first_weights.is_open
         self.first_weights.before_step()
         if to_sum:
-            if to_sum.is_on_gpu:
-                self.communicator.expect_gpu_tensors()
             notice_same_data(self.exchange, to_sum.parameters)
         if self.whole_model:
             self._running.average()

@@ -244,11 +244,6 @@ PyObject* set_gpu_spin(PyObject* self, PyObject* arguments) {
 
 PyObject* gpu_spin(PyObject* self, PyObject*) { return PyFloat_FromDouble(of(self).gpu_spin()); }
 
-PyObject* expect_gpu_tensors(PyObject* self, PyObject*) {
-  of(self).expect_gpu_tensors();
-  return none();
-}
-
 PyObject* set_idle_spin(PyObject* self, PyObject* arguments) {
   double seconds;
   parse(arguments, "d", &seconds);
@@ -282,9 +277,9 @@ PyMethodDef methods[] = {HVD_METHOD(push),         HVD_METHOD(push_tracked),  HV
                          HVD_METHOD(misses),       HVD_METHOD(outstanding),   HVD_METHOD(pending),
                          HVD_METHOD(longest_wait), HVD_METHOD(await_drained), HVD_METHOD(set_batching),
                          HVD_METHOD(wake),         HVD_METHOD(close),         HVD_METHOD(running_for),
-                         HVD_METHOD(set_gpu_spin), HVD_METHOD(gpu_spin),      HVD_METHOD(set_idle_spin),
+                         HVD_METHOD(set_gpu_spin), HVD_METHOD(gpu_spin),        HVD_METHOD(set_idle_spin),
                          HVD_METHOD(end_step),     HVD_METHOD(waited),        HVD_METHOD(busy_seconds),
-                         HVD_METHOD(expect_gpu_tensors), {}};
+                         {}};
 }  // namespace queue
 
 }  // namespace

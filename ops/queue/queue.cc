@@ -62,14 +62,6 @@ void Queue::mark_ready(Use& use, std::string fault) {
   stir();
 }
 
-void Queue::expect_gpu_tensors() {
-  if (gpu_spin_ <= 0) return;
-  Lock lock(mutex_);
-  expected_until_ = now() + gpu_spin_;
-  lock.unlock();
-  stir();
-}
-
 void Queue::stir() {
   ++stirs_;
   news_.notify_one();
@@ -84,7 +76,6 @@ bool Queue::joins_bucket(Slot& slot) {
   latest_ = &slot;
   latest_at_ = use.ready_at;
   latest_is_on_gpu_ = is_on_gpu(use);
-  if (latest_is_on_gpu_) expected_until_ = 0;
 
   const bool first = fresh_.empty(), was_due = due_;
   if (first) opened_at_ = use.ready_at;
@@ -117,8 +108,8 @@ Queue::News Queue::await_news(double seconds) {
     const double until = fresh_.empty() ? limit : std::min(limit, deadline_);
     if (latest_is_on_gpu_ && time < latest_at_ + gpu_spin_ && (!fresh_.empty() || running_)) {
       spin_for_news(lock, std::min(until, latest_at_ + gpu_spin_));
-    } else if (const double spin_end = std::max(start + idle_spin_, expected_until_); time < spin_end) {
-      spin_for_news(lock, std::min(until, spin_end));
+    } else if (time < start + idle_spin_) {
+      spin_for_news(lock, std::min(until, start + idle_spin_));
     } else {
       news_.wait_for(lock, std::chrono::duration<double>(std::min(until - time, 3600.0)));
     }

@@ -98,9 +98,7 @@ class Queue {
   // An idle core is slow to wake, so with cores to spare the coordinator spins for GPU tensors, this long at most.
   void set_gpu_spin(double seconds) { gpu_spin_ = seconds; }
   double gpu_spin() const { return gpu_spin_; }
-  // GPU tensors are about to be submitted, so it wakes now and spins for the first.
-  void expect_gpu_tensors();
-  // It may also spin for any tensor, right after a round.
+  // Likewise for any tensor, right after a round.
   void set_idle_spin(double seconds) { idle_spin_ = seconds; }
 
  private:
@@ -140,7 +138,7 @@ class Queue {
   const std::shared_ptr<std::atomic<int64_t>> waited_ns_ = std::make_shared<std::atomic<int64_t>>(0);
   std::shared_ptr<StepWait> step_ = std::make_shared<StepWait>(waited_ns_);
 
-  double gpu_spin_ = 0, expected_until_ = 0;
+  double gpu_spin_ = 0;
   std::atomic<double> idle_spin_{0};
   alignas(64) std::atomic<uint32_t> stirs_{0};  // what a spinning coordinator reads in place of `news_`
 };

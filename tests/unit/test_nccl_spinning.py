@@ -45,12 +45,6 @@ def advance(queue):
     return agreed[8], resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before
 
 
-def sleeps_while_idle(queue):
-    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-    assert Cycle(queue, Replays(), Pipeline(), None).advance(bytes(8), bytes(8), 0.02, False) is None
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before
-
-
 @pytest.mark.parametrize(
     ("device", "spin", "sleeps"), [(0, LONG, False), (0, 1e-3, True), (0, 0, True), (CPU, LONG, True)]
 )
@@ -72,24 +66,11 @@ def test_the_next_bucket_is_spun_for_while_a_gpu_batch_runs(is_running, sleeps):
         transfer = queue.take([name for name, _, _ in queue.misses()])
         if not is_running:
             transfer.finish()
-        slept = sleeps_while_idle(queue)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        assert Cycle(queue, Replays(), Pipeline(), None).advance(bytes(8), bytes(8), 0.02, False) is None
+        slept = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw > before
         transfer.finish()
         return slept
-
-    assert sleeps in (attempt() for _ in range(1 if sleeps else 5))
-
-
-@pytest.mark.parametrize(
-    ("spin", "arrived", "sleeps"), [(LONG, None, False), (LONG, CPU, False), (LONG, 0, True), (0, None, True)]
-)
-def test_an_expected_gpu_tensor_is_spun_for_until_it_has_come(spin, arrived, sleeps):
-    def attempt():
-        queue = spinning_queue(spin)
-        queue.expect_gpu_tensors()
-        if arrived is not None:
-            submit(queue, 0, arrived)
-            queue.take([name for name, _, _ in queue.misses()]).finish()
-        return sleeps_while_idle(queue)
 
     assert sleeps in (attempt() for _ in range(1 if sleeps else 5))
 
