@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import mxnet as mx
 
@@ -72,6 +72,9 @@ class TrainerAdapter:
 
     def __deepcopy__(self, memo: object) -> TrainerAdapter:
         return self  # a copy of the Trainer takes no part in training
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Trainer that exchanges cannot be pickled. Use save_states or a Checkpoint.")
 
     def _describe(self, param: Any, name: str, slot: int) -> Parameter:
         role = Role.STATISTIC if is_statistic(name, param) else Role.WEIGHT

@@ -1,12 +1,14 @@
 """gluon.Trainer on the store equals one process that starts from rank 0's weights."""
 
 import copy
+import pickle
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet.gluon import Trainer, nn
 
+import kvstore_hvd as hvd
 from support.training import (
     ADAM,
     BATCH,
@@ -233,6 +235,14 @@ def test_a_copied_trainer_is_refused_and_the_original_goes_on():
     with pytest.raises(RuntimeError, match="is a copy"):
         copy.deepcopy(pair[0]).step(1)
     train_and_compare(net, reference, *pair, steps=[1])
+
+
+def test_pickling_a_trainer_or_a_store_names_the_remedy():
+    on_the_store = trainers(*net_and_reference())[0]
+    distributed = hvd.DistributedTrainer(net_and_reference()[0].collect_params(), "sgd")
+    for each in (on_the_store, distributed, mx.kv.create("horovod")):
+        with pytest.raises(TypeError, match="Use save_states or a Checkpoint"):
+            pickle.dumps(each)
 
 
 def test_trainers_on_other_stores_stay_local():

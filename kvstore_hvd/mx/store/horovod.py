@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import mxnet as mx
 
@@ -68,6 +68,9 @@ class Horovod(mx.kv.KVStore):
 
     def __deepcopy__(self, memo: object) -> Horovod:
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A store cannot be pickled, nor can its Trainer. Use save_states or a Checkpoint.")
 
     @property
     def type(self) -> str:
