@@ -160,8 +160,10 @@ def main() -> None:
     }
     torch.distributed.destroy_process_group()
     for compression in ("fp16", "2bit", "powersgd"):
-        sides = our_update(compression=compression)[0], plain[0][0]
-        works[f"the step with {compression}, against ours without"] = in_turns(sides, WARM_UPS, repeats)
+        step, read = our_update(compression=compression)
+        before, times = read(), in_turns([step, plain[0][0]], WARM_UPS, repeats)
+        assert 0 < np.linalg.norm(read() - before) < np.inf, "the weights have not been trained"
+        works[f"the step with {compression}, against ours without"] = times
     with mx.gpu():
         for optimizer, options in OPTIMIZERS.items() if HAS_CUDA else ():
             nets = (dense_layers(store, optimizer, options) for store in ("horovod", None))

@@ -4,6 +4,7 @@ The engine, the queue and the kernels' source are real. CUDA is host memory, and
 """
 
 from array import array
+from itertools import cycle
 
 import mxnet as mx
 import numpy as np
@@ -53,13 +54,18 @@ def operands(formula, dtype, size, members):
 
 
 def assert_gpu_equals_host(step, formula, dtype, members=1, sizes=SIZES):
-    """Returns the names of the last step's kernels."""
-    prepare_kernels(CUDA, 0, formula, DType[dtype])
+    """Returns the names of the last step's kernels. The tensors take turns in a list of formulas or types."""
+    formulas, dtypes = (cycle(each if type(each) is list else [each]) for each in (formula, dtype))
+    tensors = list(zip(formulas, dtypes, sizes))
+    for formula, dtype, _ in tensors:
+        prepare_kernels(CUDA, 0, formula, DType[dtype])
     results = []
     for wrap in (lambda values: mx.nd.array(values, dtype=values.dtype), as_ndarray):
-        rows = [[o if o is None else wrap(o) for o in operands(formula, dtype, n, members)] for n in sizes]
-        residuals = [wrap(np.zeros(size, dtype)) for size in sizes]
-        table = array("q", [word for place in range(len(sizes)) for word in (formula, place)]).tobytes()
+        rows = [[o if o is None else wrap(o) for o in operands(*each, members)] for each in tensors]
+        residuals = [wrap(np.zeros(size, dtype)) for _, dtype, size in tensors]
+        table = array(
+            "q", [word for place, each in enumerate(tensors) for word in (each[0], place)]
+        ).tobytes()
         for _ in range(2):
             CUDA.log.clear()
             update = (
@@ -74,7 +80,7 @@ def assert_gpu_equals_host(step, formula, dtype, members=1, sizes=SIZES):
         results.append([reader_of(each)() for row in (*rows, residuals) for each in row if each is not None])
     for host, gpu in zip(*results):
         # LAMB's norms are summed in another order.
-        np.testing.assert_allclose(gpu, host, 1e-6 * (formula is Formula.LAMB))
+        np.testing.assert_allclose(gpu, host, 1e-6 * any(each[0] is Formula.LAMB for each in tensors))
     return [call[2].partition("<")[0] for call in CUDA.log if call[0] == "kernel"]
 
 
@@ -108,6 +114,14 @@ def test_an_update_takes_a_launch_for_each_32_tensors(ranks, formula, tensors, l
     sizes = range(2020, 2020 + tensors)
     kernels = assert_gpu_equals_host(pushing(ranks, SUM), formula, "float32", sizes=sizes)
     assert kernels.count("update_pieces") == launches
+
+
+@pytest.mark.parametrize(("threshold", "late"), [(0, False), (0, True), (0.3, False)])
+def test_kernels_of_one_batch_take_turns_in_the_scratch_memory(ranks, threshold, late):
+    step = pushing(ranks, SUM._replace(threshold=threshold), late)
+    formulas, sizes = [Formula.LAMB, Formula.LAMB, Formula.ADAM], range(2020, 2020 + MOST_TENSORS)
+    kernels = assert_gpu_equals_host(step, formulas, ["float32"] * 9 + ["float64"], sizes=sizes)
+    assert kernels.count("lamb_steps") == 3  # two for float32
 
 
 @pytest.mark.parametrize("sizes", [SIZES, [5001]], ids=["several", "lone"])
