@@ -272,11 +272,11 @@ def is_unchanged(updater: Any, optimizer: Any) -> bool:
     """Whether MXNet 1's own code would run, and no subclass's or replacement."""
     own = vars(mx.optimizer.optimizer)
     names = ("update", "update_multi_precision", "_update_impl", "_get_lr", "_get_wd", "_get_lrs", "_get_wds")
-    methods = [type(updater).__call__, *[getattr(optimizer, name, optimizer.update) for name in names]]
+    methods = [type(updater).__call__, *(getattr(optimizer, name, optimizer.update) for name in names)]
     is_wrapped = updater.optimizer is not optimizer
     return (
         own.get(type(optimizer).__name__) is type(optimizer)
-        and not [method for method in methods if getattr(method, "__globals__", None) is not own]
+        and all(getattr(method, "__globals__", None) is own for method in methods)
         and (not is_wrapped or type(updater.optimizer).__module__.startswith("kvstore_hvd."))
     )
 
