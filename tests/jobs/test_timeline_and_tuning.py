@@ -48,7 +48,7 @@ for step in range(5):
     for trainer in trainers:
         trainer.step(1)
     mx.nd.waitall()
-print("stats", json.dumps(hvd.stats()))
+print(f"stats {json.dumps(hvd.stats())}\\n", end="")  # in one write, or the ranks' lines can mix
 """
 
 
