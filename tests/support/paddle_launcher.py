@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from support.hosts import Hosts
-from support.jobs import run_hvdrun, run_job
+from support.jobs import TESTS, run_hvdrun, run_job
 
 # The libuv form of its rendezvous server sometimes aborts rank 0 when another rank exits.
 GLOO = {"PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "FLAGS_tcp_store_using_libuv": 0}
@@ -30,7 +30,8 @@ def results_under_both_launchers(args, ranks, folder, env, deadline=180):
         command = ["-np", ranks, sys.executable, *args]
         job = run_hvdrun(command, hosts=hosts, env=env, cwd=ours, deadline=deadline)
     assert job.status == 0 and "kvstore_hvd rank" not in job.output, job.output
-    job = run_in_a_namespace([*launch_line(ranks), *args], env, theirs, deadline)
+    one_mesh = TESTS / "scripts/paddle_one_mesh.py"
+    job = run_in_a_namespace([*launch_line(ranks), one_mesh, *args], env, theirs, deadline)
     assert job.status == 0, job.output
     return [[dict(np.load(each / f"{rank}.npz")) for rank in range(ranks)] for each in (ours, theirs)]
 
